@@ -67,7 +67,7 @@ class Augmentation:
 
 # %% ../nbs/api/augment.ipynb #3404a011
 AUGMENTATIONS = {
-    "standard": Augmentation(zoom=(1.0, 264 / 224), degrees=10, jitter=0.1, hue=0.01, padding="reflection"),
+    "standard": Augmentation(shift=0.03, padding="reflection"),
     "monica": Augmentation(zoom=(264 / 224, 264 / 224), degrees=10, jitter=0.2, hue=0.2),
     "cifar": Augmentation(shift=4 / 32),
     "none": Augmentation(),

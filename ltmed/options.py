@@ -79,7 +79,7 @@ STUDY_OPTIONS = {
     "out": Option(_text, "the study's folder"),
 }
 TRAINING_OPTIONS = {
-    "preset": Option(_text, "quick, scratch, monica or cifar; it sets all the training options"),
+    "preset": Option(_text, "quick, demo, monica or cifar; it sets all the training options"),
     "backbone": Option(_text, "a timm name, torchvision/NAME, resnet32 or resnet8"),
     "pretrained": Option(_switch, "start from the backbone's published weights"),
     "size": _SIZE,

@@ -49,15 +49,16 @@ _QUICK = Settings(
 )
 PRESETS = {
     "quick": _QUICK,
-    "scratch": replace(
+    "demo": replace(
         _QUICK,
-        preset="scratch",
+        preset="demo",
         backbone="resnet8",
         pretrained=False,
-        size=24,
+        size=16,
+        epochs=15,
         batch_size=64,
         learning_rate=1e-2,
-        head_learning_rate=5e-2,
+        head_learning_rate=2e-2,
     ),
     "monica": Settings(
         preset="monica",
@@ -96,7 +97,7 @@ SMALL_BACKBONES = {"resnet8": 1, "resnet32": 5}  # Blocks in each of three stage
 def default_preset(generated: bool, image_side: int, has_cuda: bool) -> str:
     """The preset that suits the data and the hardware."""
     if generated:
-        return "scratch"
+        return "demo"
     return "monica" if has_cuda and image_side >= 112 else "quick"
 
 
@@ -110,7 +111,7 @@ def make_settings(options: dict[str, Any], training_images: int) -> Settings:
     """The preset named in `options`, overridden by the other options."""
     preset = look_up("preset", options["preset"].lower(), PRESETS)
     batch_size = preset.batch_size
-    while preset.preset in ("quick", "scratch") and batch_size > 16 and training_images < 16 * batch_size:
+    while preset.preset in ("quick", "demo") and batch_size > 16 and training_images < 16 * batch_size:
         batch_size //= 2
     pretrained = preset.pretrained and options.get("backbone") not in SMALL_BACKBONES
     settings = replace(replace(preset, batch_size=batch_size, pretrained=pretrained), **options)

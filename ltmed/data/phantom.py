@@ -28,14 +28,14 @@ def draw_cells(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray
         return np.clip((radius - distance) * 10 + 0.5, 0, 1)
 
     oval, large, granular, rimmed, lobed, vacuolated, divided = (
-        np.where(labels[:, None, None] == label, uniform(0.4, 1), uniform(0, 0.35)) for label in range(1, 8)
+        np.where(labels[:, None, None] == label, uniform(0.6, 1), uniform(0, 0.35)) for label in range(1, 8)
     )
     rows, columns = np.mgrid[-1 : 1 : _SIDE * 1j, -1 : 1 : _SIDE * 1j]
     # Complex coordinates make a shift a sum and a rotation a product.
     place = (columns + 1j * rows - uniform(-0.15, 0.15) - 1j * uniform(-0.15, 0.15)) * np.exp(
         1j * uniform(0, 2 * np.pi)
     )
-    place = (place.real / (1 + 0.4 * oval) + 1j * place.imag * (1 + 0.4 * oval)) / uniform(0.85, 1.1)
+    place = (place.real / (1 + 0.4 * oval) + 1j * place.imag * (1 + 0.4 * oval)) / uniform(0.9, 1.05)
     outline = 0.68 * (1 + 0.25 * lobed * np.cos(5 * np.angle(place)))
     cell = disc(abs(place), outline)
     gap = 0.38 * divided**1.5
@@ -43,7 +43,7 @@ def draw_cells(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray
     granules = granular * (generator.random(cell.shape) < 0.2)
     rim = rimmed * (1 - disc(abs(place), outline - 0.15))
     vacuole = vacuolated * disc(abs(place - 0.4j), 0.22)
-    density = cell * (0.55 + nucleus + 0.8 * granules + 0.7 * rim) * (1 - vacuole)
+    density = cell * (0.55 + nucleus + 1.2 * granules + 0.7 * rim) * (1 - vacuole)
 
     stain = generator.normal([0.7, 1.1, 0.45], 0.08, (count, 1, 1, 3))
     light = uniform(0.8, 1)[..., None] * np.exp(-density[..., None] * stain)

@@ -12,7 +12,7 @@ from .one_stage import MIXED, PLAIN
 from ..recipe import Part, Recipe, Stage
 
 # %% ../../nbs/api/methods/two_stage.ipynb #d0dcfc9b
-_ON_FROZEN = Stage(trains="head", epochs=0.2)
+_ON_FROZEN = Stage(trains="head")
 _BALANCED = replace(_ON_FROZEN, sampler=Part("class_balanced"))
 
 CRT = Recipe("crt", (PLAIN, replace(_BALANCED, head=Part("fresh"))), "decoupled", "Kang et al. 2020")
@@ -56,6 +56,7 @@ GCL_RECIPE = Recipe(
         replace(
             _BALANCED,
             mixing=MIXED.mixing,
+            epochs=0.2,
             head=Part("cosine", scale=20.0),
             loss=Part("gcl", scale=20.0, noise_scale=0.5, margin=0.1, gamma=1.0),
         ),

@@ -76,6 +76,11 @@ def _record(engine: Engine, folder: Path, stages: Sequence[StageResult]) -> None
     write_text(folder / "history.csv", csv_text(_history(stages, data.classes)))
 
 # %% ../../nbs/api/study/runner.ipynb #0fbab902
+def _step_cost(stage: Stage) -> int:
+    """The rough cost of a step, so that the time remaining holds across kinds of stage."""
+    return 40 if stage.trains == "network" else 10 if stage.mixing else 2
+
+
 class Runner:
     """Carries out a study's runs. `neighbours` are other studies whose stages may be copied."""
 
@@ -91,10 +96,6 @@ class Runner:
                     shutil.copytree(neighbour / "stages" / key, draft)
         return target.exists()
 
-    def _work(self, stage: Stage) -> int:
-        """A stage's cost in epochs of the whole network, times 4. A frozen backbone does about a quarter of the work."""
-        return stage.epoch_count(self.engine.settings.epochs) * (4 if stage.trains == "network" else 1)
-
     def _stage(self, stage: Stage, key: str, seed: int, parent: StageResult | None, bar: tqdm) -> StageResult:
         folder = self.folder / "stages" / key
         if key in self.failures:
@@ -102,9 +103,7 @@ class Runner:
         if folder.exists():
             return StageResult(folder)
         try:
-            return self.engine.run(
-                stage, seed, parent, folder, lambda: bar.update(4 if stage.trains == "network" else 1)
-            )
+            return self.engine.run(stage, seed, parent, folder, lambda: bar.update(_step_cost(stage)))
         except TrainingDiverged as failure:
             self.failures[key] = failure.with_traceback(None)
             raise
@@ -138,7 +137,11 @@ class Runner:
         runs = plan(study_key(self.engine), recipes, seeds)
         stages = {key: stage for run in runs for key, stage in zip(run.keys, run.recipe.stages, strict=True)}
         steps = len(self.engine.labels) // self.engine.settings.batch_size
-        missing = {key: steps * self._work(stage) for key, stage in stages.items() if not self._is_stored(key)}
+        missing = {
+            key: steps * stage.epoch_count(self.engine.settings.epochs) * _step_cost(stage)
+            for key, stage in stages.items()
+            if not self._is_stored(key)
+        }
         if self.progress:
             print(
                 f"{len(runs)} runs need {len(stages)} stages, of which {len(stages) - len(missing)} are already done.",
