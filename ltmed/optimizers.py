@@ -18,7 +18,7 @@ def make_optimizer(kind: str, rates: Iterable[tuple[Tensor, float]], weight_deca
     """Adam or SGD for parameters, each with its peak learning rate."""
     grouped: dict[tuple[float, float], list[Tensor]] = {}
     for parameter, rate in rates:
-        grouped.setdefault((rate, weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
+        grouped.setdefault((rate, weight_decay if kind == "sgd" or parameter.ndim > 1 else 0.0), []).append(parameter)
     groups = [
         {"params": members, "lr": rate, "peak": rate, "weight_decay": decay}
         for (rate, decay), members in grouped.items()

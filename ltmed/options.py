@@ -88,7 +88,7 @@ TRAINING_OPTIONS = {
     "optimizer": Option(_choice("adam", "sgd"), "adam (decoupled weight decay) or sgd (momentum 0.9)"),
     "learning_rate": Option(_number(float, 1e-12, 1e12), "peak rate when the whole network trains"),
     "head_learning_rate": Option(_number(float, 1e-12, 1e12), "peak rate when only the head trains"),
-    "weight_decay": Option(_number(float, 0, 100), "decay of weight matrices and kernels"),
+    "weight_decay": Option(_number(float, 0, 100), "weight decay"),
     "schedule": Option(
         _choice("cosine", "constant", "steps"), "course of the first stage's rate: cosine, constant or steps"
     ),

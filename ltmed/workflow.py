@@ -8,6 +8,7 @@ __all__ = ['run_comparison', 'compare', 'fit']
 # %% ../nbs/api/workflow.ipynb #39cfb480
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -68,7 +69,7 @@ def run_comparison(data: ImageData, options: Mapping[str, Any], progress: bool =
     """`compare`, for options that are already checked and merged."""
     from ltmed.report.page import report_page  # Plotting is slow to import, and `fit` does without it.
 
-    options = {"methods": ["core"], "seeds": 3, **options}
+    options = {"methods": ["core"], **options, "seeds": list(range(options.get("seeds", 3)))}
     with _trained(data, select_methods(options["methods"]), options, progress) as study:
         write_text(study.folder / "results.csv", csv_text(study.results.round(4)))
         study.model().save(study.folder / "model")
@@ -101,16 +102,19 @@ def fit(
     data: ImageData | str | Path | None = None,
     method: str | Recipe = "erm",
     *,
+    seed: int = 0,
     out: str | Path | None = None,
     config: str | Path | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Model:
-    """Train one method with seed 0. Nothing stays on disk, unless `out` names a folder to resume from."""
+    """Train one method. Nothing stays on disk, unless `out` names a folder to resume from."""
     options, recipes = with_config(options, TRAINING_OPTIONS, config), select_methods([method])
+    if not (isinstance(seed, Integral) and 0 <= seed < 2**32):
+        raise LtmedError(f"The seed must be a whole number from 0 to {2**32 - 1:,}, not {seed!r}.")
     if len(recipes) > 1:
         raise LtmedError(f"fit trains one method. Use compare for {method!r}.")
     with TemporaryDirectory() as scratch:
-        where = {"out": out or scratch, "share": out is None, "seeds": 1}
+        where = {"out": out or scratch, "share": out is None, "seeds": [int(seed)]}
         with _trained(_loaded(data, options, config), recipes, options | where, progress) as study:
             return study.model()

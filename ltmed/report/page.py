@@ -41,7 +41,7 @@ Plain training (erm) has avg {{ table.loc["erm", "avg"] }} and tail {{ table.loc
 
 <h2>Ranking</h2>
 <p>Head, medium and tail are mean test recalls of their classes, in percent, and avg is the mean of the groups.
-{% if seeds > 1 %}
+{% if seeds | length > 1 %}
 ± is the standard deviation over seeds. It leaves out the luck of which images are in the test set.
 {% else %}
 There is one seed, so the spread is unknown.

@@ -29,7 +29,7 @@ from ..train.engine import Engine
 STUDIES = Path("ltmed-studies")
 
 
-def describe_study(engine: Engine, recipes: Sequence[Recipe], seeds: int) -> dict[str, Any]:
+def describe_study(engine: Engine, recipes: Sequence[Recipe], seeds: list[int]) -> dict[str, Any]:
     """The content of `study.json`."""
     data, settings, backbone = engine.data, engine.settings, engine.backbone
     preprocessing = {
@@ -77,8 +77,8 @@ def _conflicts(folder: Path, wanted: dict[str, Any]) -> list[str]:
         found.append("other images, labels, split or flips")
     if stored["ltmed_version"] != wanted["ltmed_version"]:
         found.append(f"results of ltmed {stored['ltmed_version']}")
-    if stored["seeds"] > wanted["seeds"]:
-        found.append(f"{stored['seeds']} seeds, not {wanted['seeds']}")
+    if not set(stored["seeds"]) <= set(wanted["seeds"]):
+        found.append(f"the seeds {stored['seeds']}")
     for method, stages in stored["methods"].items():
         if wanted["methods"].get(method) != stages:
             found.append(f"another recipe for {method}" if method in wanted["methods"] else f"the method {method}")

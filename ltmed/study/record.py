@@ -41,7 +41,7 @@ class Study:
         self.about = read_versioned(folder / "study.json", "study", STUDY_FORMAT)
         self.classes: list[str] = self.about["data"]["classes"]
         self.groups = np.array(self.about["data"]["groups"])
-        runs = [(method, seed) for method in self.about["methods"] for seed in range(self.about["seeds"])]
+        runs = [(method, seed) for method in self.about["methods"] for seed in self.about["seeds"]]
         files = {run: run_folder(folder, *run) / "settings.json" for run in runs}
         if not all(file.is_file() for file in files.values()):
             raise LtmedError(f"The study in {folder} is not finished. Run its command again to resume it.")
@@ -50,7 +50,7 @@ class Study:
     def _finished(self, method: str, seed: int) -> dict[str, Any]:
         look_up("method", method, self.about["methods"])
         if (method, seed) not in self.runs:
-            raise LtmedError(f"This study's seeds are 0 to {self.about['seeds'] - 1}, not {seed}.")
+            raise LtmedError(f"This study's seeds are {self.about['seeds']}, not {seed}.")
         if error := self.runs[method, seed].get("error"):
             raise LtmedError(f"Seed {seed} of {method} failed. {error}")
         return self.runs[method, seed]

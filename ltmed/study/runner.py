@@ -37,10 +37,10 @@ class Run(NamedTuple):
     keys: list[str]
 
 
-def plan(root_key: str, recipes: Sequence[Recipe], seeds: int) -> list[Run]:
+def plan(root_key: str, recipes: Sequence[Recipe], seeds: Sequence[int]) -> list[Run]:
     """All runs, seed by seed. Those that share a first stage are neighbours, so they also share its cached views."""
     families: dict[str, list[Run]] = {}
-    for seed in range(seeds):
+    for seed in seeds:
         for recipe in recipes:
             keys = [root_key]
             for stage in recipe.stages:
@@ -132,7 +132,7 @@ class Runner:
             folder / "settings.json", about | {"settings": vars(self.engine.settings)}
         )  # Last: it marks the run as done.
 
-    def run(self, recipes: Sequence[Recipe], seeds: int) -> None:
+    def run(self, recipes: Sequence[Recipe], seeds: Sequence[int]) -> None:
         """Finish every run."""
         runs = plan(study_key(self.engine), recipes, seeds)
         stages = {key: stage for run in runs for key, stage in zip(run.keys, run.recipe.stages, strict=True)}

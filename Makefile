@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test export docs
+
+demo: .venv/.runtime
+	$(BIN)/ltmed compare phantom --methods core --seeds 1
+
+test: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python tests/check_export.py
+	$(BIN)/nbdev-test --n-workers 2
+	$(BIN)/pytest
+
+# Starts from nothing, because nbdev leaves the module of a renamed notebook behind.
+export: .venv/.development
+	rm -rf ltmed
+	$(BIN)/nbdev-export
+
+# Needs Quarto on the PATH.
+docs: .venv/.development
+	$(BIN)/nbdev-readme
+	$(BIN)/nbdev-docs
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.development: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.runtime

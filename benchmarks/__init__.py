@@ -1,0 +1,1 @@
+"""Speed measurements against two baselines. `python -m benchmarks.speed --help` explains them."""

@@ -1,0 +1,133 @@
+"""Time ltmed against stock fastai and a MONICA-style loop, side by side, and print a CSV table.
+
+Every measurement runs in a fresh process. The clock starts after imports, with the data in memory and the
+device awake, and covers building the network, training, choosing the checkpoint and scoring the test set.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from scipy.stats import ttest_ind
+
+from benchmarks import contestant, monica_loop, stock_fastai
+from benchmarks.job import Job
+from ltmed.data.dataset import ImageData
+from ltmed.data.load import load_data
+from ltmed.methods.registry import select_methods
+from ltmed.presets import PRESETS
+from ltmed.train.hardware import resolve_hardware
+
+BASELINES = {"stock fastai": stock_fastai.fit, "MONICA loop": monica_loop.fit}
+Work = Callable[[ImageData, Job], Any]
+
+
+def _timed(work: Work, data_name: str, job: Job) -> dict[str, Any]:
+    multiprocessing.set_start_method("fork", force=True)  # Spawned loader workers would slow the baselines.
+    data = load_data(data_name)
+    torch.nn.Conv2d(3, 3, 3).to(job.device)(torch.zeros(1, 3, 8, 8, device=job.device)).sum().backward()
+    started = time.perf_counter()
+    result = work(data, job)
+    seconds = time.perf_counter() - started
+    return {"seconds": seconds, "result": result, "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def measure(work: Work, data_name: str, job: Job) -> dict[str, Any]:
+    """Seconds, result and the main process's peak memory."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([module.__name__ for module in (contestant, monica_loop, stock_fastai)])
+    with ProcessPoolExecutor(1, context) as pool:
+        measured = pool.submit(_timed, work, data_name, job).result()
+    print(work.__module__, job, measured, file=sys.stderr, flush=True)
+    return measured
+
+
+def baseline_job(work: Work, data_name: str, job: Job) -> Job:
+    """`job` with the fastest worker count. On a CPU the baselines run as published, in fp32."""
+    cores = os.cpu_count() or 1
+    counts = {0, min(2, cores), cores} if job.device == "cpu" else {cores // 4, cores // 2, cores}
+    trials = [
+        replace(job, workers=count, precision="fp32" if job.device == "cpu" else job.precision) for count in counts
+    ]
+    return min(trials, key=lambda trial: measure(work, data_name, replace(trial, epochs=1))["seconds"])
+
+
+def fit_rows(data_name: str, job: Job, seeds: int) -> Iterator[dict[str, Any]]:
+    """One erm fit. Contestants take turns within each seed, so that a slow spell of the machine hits them all."""
+    entries = {name: (work, baseline_job(work, data_name, job)) for name, work in BASELINES.items()}
+    entries["ltmed"] = (contestant.fit, job)
+    runs = [
+        {"name": name} | measure(work, data_name, replace(its_job, seed=seed))
+        for seed in range(seeds)
+        for name, (work, its_job) in entries.items()
+    ]
+    if job.device == "cpu" and job.precision != "fp32":
+        entries["ltmed in fp32"] = (contestant.fit, replace(job, precision="fp32"))
+        runs.append({"name": "ltmed in fp32"} | measure(contestant.fit, data_name, entries["ltmed in fp32"][1]))
+    by_name = dict(list(pd.DataFrame(runs).groupby("name", sort=False)))
+    fastest = min(by_name[name]["seconds"].mean() for name in BASELINES)
+    for name, table in by_name.items():
+        its_job = entries[name][1]
+        row = {"work": f"erm, {job.size} px, {job.epochs} epochs", "contestant": name, "precision": its_job.precision}
+        row |= {"seconds": table["seconds"].mean(), "ratio": fastest / table["seconds"].mean(), "seeds": len(table)}
+        row |= {"avg": table["result"].mean(), "avg_sd": table["result"].std(), "peak_mib": table["peak_mib"].max()}
+        if name in BASELINES:
+            lower = ttest_ind(by_name["ltmed"]["result"], table["result"], equal_var=False, alternative="less")
+            row |= {"workers": its_job.workers, "p_ltmed_lower": lower.pvalue}
+        yield row
+
+
+def comparison_rows(data_name: str, job: Job) -> Iterator[dict[str, Any]]:
+    """The core comparison. ltmed runs it whole; the baseline's time is added up from each kind of stage."""
+    loop_job = baseline_job(monica_loop.fit, data_name, job)
+    cost = measure(monica_loop.time_stages, data_name, loop_job)["result"]
+    recipes = select_methods(["core"])
+    # The baseline shares first stages as we do, and its mixing and losses are taken to be free.
+    total = len({str(recipe.stages[0]) for recipe in recipes}) * job.epochs * cost["network"]
+    for stage in (stage for recipe in recipes for stage in recipe.stages[1:]):
+        total += stage.epoch_count(job.epochs) * cost["head"] or cost["held_out_pass"]
+    total += cost["training_pass"]  # For the class means.
+    work = f"core, 1 seed, {job.size} px, {job.epochs} epochs"
+    row = {"work": work, "contestant": "MONICA loop", "precision": loop_job.precision, "workers": loop_job.workers}
+    yield row | {"seconds": total, "ratio": 1.0}
+    for precision in dict.fromkeys([job.precision, loop_job.precision]):
+        ours = measure(contestant.compare, data_name, replace(job, precision=precision))
+        row = {"work": work, "contestant": "ltmed" if precision == job.precision else "ltmed in fp32"}
+        yield row | {
+            "precision": precision,
+            "seconds": ours["seconds"],
+            "ratio": total / ours["seconds"],
+            "peak_mib": ours["peak_mib"],
+        }
+
+
+def main() -> None:
+    """Run the measurements that the command line asks for."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=["fit", "comparison"])
+    parser.add_argument("--data", default="blood")
+    parser.add_argument("--size", type=int, default=32)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=3, help="for fit")
+    arguments = parser.parse_args()
+    hardware = resolve_hardware(PRESETS["quick"])
+    job = Job(arguments.size, arguments.epochs, 0, hardware.device, hardware.precision)
+    rows = (
+        fit_rows(arguments.data, job, arguments.seeds)
+        if arguments.work == "fit"
+        else comparison_rows(arguments.data, job)
+    )
+    print(pd.DataFrame(rows).round(3).to_csv(index=False), end="")
+
+
+if __name__ == "__main__":
+    main()

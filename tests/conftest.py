@@ -1,0 +1,84 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+import ltmed
+
+settings.register_profile("ltmed", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("ltmed")
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SHARED = REPOSITORY.parent / "shared"
+# Small enough for a stage to take a fraction of a second.
+TINY = {"preset": "demo", "epochs": 3, "device": "cpu", "precision": "fp32", "progress": False}
+# Not in order of frequency, and with names that break careless code.
+COUNTS = {"<b>rare</b>": 12, "common": 100, "=1+1": 30, "$x_$": 18}
+
+
+def shared(relative):
+    path = SHARED / relative
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{relative}")
+    return path
+
+
+def blobs(counts, shape=(16, 16, 3)):
+    """Noisy images whose class shows, imperfectly, in the brightness of a band."""
+    generator = np.random.default_rng(0)
+    labels = np.repeat(np.arange(len(counts)), counts)
+    images = generator.integers(0, 120, (len(labels), *shape))
+    images[:, : shape[0] // 2] += (25 * labels + generator.integers(0, 35, len(labels))).reshape(-1, *[1] * len(shape))
+    return images.clip(0, 255).astype(np.uint8), labels
+
+
+def write_folder(root, counts, shape=(16, 16, 3)):
+    for index, (image, label) in enumerate(zip(*blobs(list(counts.values()), shape), strict=True)):
+        folder = root / list(counts)[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    return root
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_files(tmp_path_factory):
+    """No test may see a settings.ini or a study of the checkout, or the user's own data."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("session"))
+        patch.setenv("LTMED_DATA", str(tmp_path_factory.mktemp("catalogue")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path):
+    before = Path.cwd()
+    os.chdir(tmp_path)
+    yield
+    os.chdir(before)
+
+
+@pytest.fixture(scope="session")
+def archive(tmp_path_factory):
+    images, labels = blobs(list(COUNTS.values()))
+    path = tmp_path_factory.mktemp("data") / "blobs.npz"
+    np.savez(path, images=images, labels=labels, class_names=list(COUNTS))
+    return path
+
+
+@pytest.fixture(scope="session")
+def data(archive):
+    return ltmed.load_data(archive)
+
+
+@pytest.fixture(scope="session")
+def study(data, tmp_path_factory):
+    return ltmed.compare(data, "all", seeds=2, out=tmp_path_factory.mktemp("study"), **TINY)
