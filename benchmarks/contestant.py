@@ -3,10 +3,9 @@
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.job import BACKBONE, BATCH_SIZE, Job
+from benchmarks.job import BACKBONE, BATCH_SIZE, Job, average_recall, split_images
 from ltmed import workflow
 from ltmed.data.dataset import ImageData
-from ltmed.study.record import load_study
 
 
 def _options(job: Job) -> dict[str, Any]:
@@ -16,9 +15,9 @@ def _options(job: Job) -> dict[str, Any]:
 
 def fit(data: ImageData, job: Job) -> float:
     """Plain training, and its test avg."""
-    with TemporaryDirectory() as folder:
-        workflow.fit(data, "erm", seed=job.seed, out=folder, progress=False, **_options(job))
-        return load_study(folder).results["avg"].item()
+    model = workflow.fit(data, "erm", seed=job.seed, progress=False, **_options(job))
+    names = model.to(job.device).predict(split_images(data, "test"))["prediction"]
+    return average_recall(data, data.labels("test"), names.map(data.classes.index).to_numpy())
 
 
 def compare(data: ImageData, job: Job) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from .data.dataset import ImageData
 from .data.load import load_data, refuse_problems
+from .data.splits import SPLITS
 from .deploy.model import Model
 from .errors import LtmedError
 from .files import csv_text, write_text
@@ -30,13 +31,13 @@ from .train.engine import Engine
 from .train.hardware import choose_device, resolve_hardware
 
 # %% ../nbs/api/workflow.ipynb #5c2f4169
-def _make_engine(data: ImageData, options: Mapping[str, Any]) -> Engine:
+def _make_engine(data: ImageData, options: Mapping[str, Any], splits: Sequence[str]) -> Engine:
     if not isinstance(data, ImageData):
         raise LtmedError(f"Cannot train on a {type(data).__name__}. Give a name, a path or the result of load_data.")
     training = {name: value for name, value in options.items() if name in TRAINING_OPTIONS}
     has_cuda = choose_device(training.get("device", "auto")).type == "cuda"
     training.setdefault("preset", default_preset(data.generated, data.source.side, has_cuda))
-    return Engine(data, resolve_hardware(make_settings(training, int(refuse_problems(data).counts().sum()))))
+    return Engine(data, resolve_hardware(make_settings(training, int(refuse_problems(data).counts().sum()))), splits)
 
 
 def _announce(engine: Engine) -> None:
@@ -50,8 +51,14 @@ def _announce(engine: Engine) -> None:
 
 
 @contextmanager
-def _trained(data: ImageData, recipes: Sequence[Recipe], options: Mapping[str, Any], progress: bool) -> Iterator[Study]:
-    engine = _make_engine(data, options)
+def _trained(
+    data: ImageData,
+    recipes: Sequence[Recipe],
+    options: Mapping[str, Any],
+    progress: bool,
+    splits: Sequence[str] = SPLITS,
+) -> Iterator[Study]:
+    engine = _make_engine(data, options, splits)
     for recipe in recipes:
         check_recipe(recipe, engine.labels.cpu())
     about = describe_study(engine, recipes, options["seeds"])
@@ -114,7 +121,9 @@ def fit(
         raise LtmedError(f"The seed must be a whole number from 0 to {2**32 - 1:,}, not {seed!r}.")
     if len(recipes) > 1:
         raise LtmedError(f"fit trains one method. Use compare for {method!r}.")
+    # Without a record to keep, no test image is scored, and only a later stage can need the training features.
+    splits = SPLITS if out else ("train", "val") if len(recipes[0].stages) > 1 else ("val",)
     with TemporaryDirectory() as scratch:
         where = {"out": out or scratch, "share": out is None, "seeds": [int(seed)]}
-        with _trained(_loaded(data, options, config), recipes, options | where, progress) as study:
-            return study.model()
+        with _trained(_loaded(data, options, config), recipes, options | where, progress, splits) as study:
+            return study.model(recipes[0].id, seed)

@@ -29,9 +29,8 @@ def test_no_method_is_another_under_a_new_name(study):
 
 @every_method
 def test_alone_it_gives_the_same_numbers_as_in_a_study(method, study, data):
-    ltmed.fit(data, method, seed=1, out="alone", **TINY)
-    alone = ltmed.load_study("alone").predictions(method, 1)
-    assert np.array_equal(alone["test_logits"], study.predictions(method, 1)["test_logits"])
+    alone = ltmed.fit(data, method, seed=1, **TINY)
+    torch.testing.assert_close(alone.weights, study.model(method, 1).weights, rtol=0, atol=0)
 
 
 @every_method

@@ -147,7 +147,9 @@ def test_a_non_finite_loss_stops_only_its_run(data, trained):
     assert "inf at step 1 of epoch 1" in results.loc["bad_too", "error"] and np.isnan(results.loc["bad", "avg"])
     assert study.winner == "erm" and len(trained) == 2 and "bad, seed 0, failed" in study.report
     with pytest.raises(LtmedError, match="Every run failed"):
-        ltmed.fit(data, methods[0], **TINY)
+        ltmed.compare(data, methods[0], 1, out="again", **TINY)
+    # With nothing finished there, the folder may be used with other settings.
+    assert ltmed.compare(data, "erm", 1, out="again", **TINY).winner == "erm"
 
 
 LOSS_FILE = """
@@ -186,7 +188,8 @@ def test_a_model_loads_without_its_loss_and_without_fastai(data):
     model.save("model")
     Path("mine.py").unlink()
     code = """import sys, numpy, ltmed
-print(ltmed.load_model("model").predict(numpy.zeros((16, 16), "uint8"))["common"][0]); assert "fastai" not in sys.modules"""
+print(ltmed.load_model("model").predict(numpy.zeros((16, 16), "uint8"))["common"][0])
+assert "fastai" not in sys.modules"""
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert float(printed) == pytest.approx(model.predict(np.zeros((16, 16), np.uint8))["common"][0])
 

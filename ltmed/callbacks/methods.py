@@ -38,7 +38,7 @@ def stage_callbacks(
 
 # %% ../../nbs/api/callbacks/methods.ipynb #29e1d8cc
 class RunRecipe(SlotCallback):
-    """Run a recipe of one or two stages. The second gets the last `head_epochs`, by default a fifth and at least one."""
+    """Run a recipe of one or two stages. The second gets the last `head_epochs`: by default a fifth, or one."""
 
     def __init__(self, recipe: Recipe, head_epochs: int | None = None, head_learning_rate: float = 1e-2) -> None:
         if len(recipe.stages) > 2 or any(stage.trains == "nothing" for stage in recipe.stages):

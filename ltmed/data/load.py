@@ -162,5 +162,6 @@ def refuse_problems(data: ImageData) -> ImageData:
 def load_data(data: str | Path | None = None, *, config: str | Path | None = None, **options: Any) -> ImageData:
     """Load a catalogue name, an .npz file or a folder. Options are `ratio`, `flips`, `drop_overlap` and `size`."""
     options = with_config({"data": data, **options}, DATA_OPTIONS, config)
-    # A Path is never a catalogue name, so it must not become text.
-    return refuse_problems(examine_data(**options | ({"data": data} if isinstance(data, Path) else {})))
+    if isinstance(data, Path):  # A Path is never a catalogue name, so it must not become text.
+        options["data"] = data
+    return refuse_problems(examine_data(**options))

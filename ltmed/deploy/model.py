@@ -23,6 +23,7 @@ from ..errors import LtmedError, look_up
 from ..files import atomic, read_versioned, write_json
 from ..models.backbones import Backbone, create_backbone
 from ..models.network import Encoder, classifier, rebuild_head, to_float
+from ..models.shortcuts import add_shortcuts, for_inference
 from ..recipe import PARTS
 
 # %% ../../nbs/api/deploy/model.ipynb #ca85c204
@@ -66,6 +67,8 @@ class Model:
             module = create_backbone(description["backbone"], preprocessing["size"], pretrained=False).module
             head = rebuild_head(description["heads"], description["features"], len(self.classes))
         torch.nn.ModuleDict({"backbone": module, "head": head}).load_state_dict(self.weights, assign=True)
+        add_shortcuts(module, preprocessing["size"])
+        module = for_inference(module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         encoder = Encoder(Backbone(module, preprocessing["mean"], preprocessing["std"]), preprocessing["size"])
         self.network = classifier(encoder, head).eval()
 
@@ -88,7 +91,9 @@ class Model:
             raise LtmedError(
                 "There is no image to predict. Give JPEG, PNG, TIFF, BMP or WebP files, or a folder of them."
             )
-        batch_size = max(8, 2**18 // self.description["preprocessing"]["size"] ** 2)
+        batch_size = max(
+            8, (2**18 if self.device.type == "cpu" else 2**22) // self.description["preprocessing"]["size"] ** 2
+        )
         batches = []
         for start in range(0, len(images), batch_size):
             pixels = torch.from_numpy(np.stack(list(in_threads(self._square, images[start : start + batch_size]))))

@@ -73,7 +73,8 @@ The order and every checkpoint were chosen on validation images alone.</p>
 {% if classes | length > 200 %}Only the 200 rarest classes are shown.{% endif %}</p>
 <img alt="Confusion matrices" src="{{ figures.confusion }}">
 {% if figures.other_confusion %}
-<details><summary>The other methods</summary><img alt="Other confusion matrices" src="{{ figures.other_confusion }}"></details>
+<details><summary>The other methods</summary>
+<img alt="Other confusion matrices" src="{{ figures.other_confusion }}"></details>
 {% endif %}
 
 <h2>Classifier weight norms</h2>
@@ -82,7 +83,8 @@ Cosine heads and tau-normalisation are level by construction.</p>
 <img alt="Weight norms against class frequency" src="{{ figures.norms }}">
 
 <h2>Settings</h2>
-<p>{% for name, value in settings.items() %}{{ name }} {{ value }}, {% endfor %}flips {{ data.flips }}; ltmed {{ version }}.</p>
+<p>{% for name, value in settings.items() %}{{ name }} {{ value }}, {% endfor %}
+flips {{ data.flips }}; ltmed {{ version }}.</p>
 <p>Every method had the same first-stage steps and no search over hyperparameters.</p>
 </div>
 """

@@ -8,6 +8,7 @@ __all__ = ['plot_counts', 'plot_scores', 'plot_recalls', 'confusion_percent', 'p
 # %% ../../nbs/api/report/plots.ipynb #9992a49f
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import seaborn as sns
@@ -39,7 +40,7 @@ def _name_classes(axis: Axis, study: Study, classes: np.ndarray) -> None:
         axis.set_label_text("class rank")
         return
     names = [name if len(name) <= 24 else name[:23] + "…" for name in (study.classes[label] for label in classes)]
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if axis.axis_name == "x" else {}  # type: ignore[attr-defined]
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if axis.axis_name == "x" else {}  # type: ignore[attr-defined]
     axis.set_ticks(range(len(names)), names, parse_math=False, fontsize=8, **slant)  # `$x$` is a name, not a formula.
 
 

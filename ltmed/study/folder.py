@@ -93,7 +93,11 @@ def default_folder(wanted: dict[str, Any]) -> Path:
 
 
 def _refuse_conflicts(folder: Path, wanted: dict[str, Any]) -> None:
-    if found := _conflicts(folder, wanted):
+    # A study that finished no stage, perhaps for lack of memory, has nothing to lose.
+    is_empty = (
+        (folder / "study.json").is_file() and not any(folder.glob("stages/[!.]*")) and not (folder / "model").exists()
+    )
+    if (found := _conflicts(folder, wanted)) and not is_empty:
         raise LtmedError(
             f"{folder} is not overwritten. It has {'; '.join(found)}. Choose another --out, or repeat its settings."
         )

@@ -126,7 +126,8 @@ class Runner:
             about["error"] = f"Stage {len(stages) + 1}: {failure} Lower the learning rate, or check the loss."
             print(f"{run.recipe.id}, seed {run.seed}, failed. {about['error']}", file=sys.stderr)
         else:
-            _record(self.engine, folder, stages)
+            if "test" in self.engine.splits:
+                _record(self.engine, folder, stages)
             about["seconds"] = sum(stage.facts["seconds"] for stage in stages)
         write_json(
             folder / "settings.json", about | {"settings": vars(self.engine.settings)}

@@ -31,11 +31,11 @@ class BestEpoch:
 
     def consider(self, epoch: int, loss: float | None, head: nn.Module, features: dict[str, Tensor]) -> bool:
         """Record an epoch, counted from 0, and say whether it is the best so far."""
-        logits = {split: head_logits(head, features[split]) for split in HELD_OUT}
+        logits = {split: head_logits(head, features[split]) for split in HELD_OUT if split in features}
         if not logits["val"].isfinite().all():
             raise TrainingDiverged(f"The network's outputs were not finite after epoch {epoch + 1}.")
         entry: dict[str, Any] = {"epoch": epoch + 1, "loss": loss}
-        for split in HELD_OUT:
+        for split in logits:
             recalls = class_recalls(self.labels[split], logits[split].argmax(1).numpy(), len(self.groups))
             entry[f"{split}_avg"] = group_scores(recalls, self.groups)["avg"]
             entry[f"{split}_recalls"] = [None if np.isnan(recall) else float(recall) for recall in recalls]

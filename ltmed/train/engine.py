@@ -7,7 +7,7 @@ __all__ = ['MAXIMUM_VIEWS', 'Engine']
 
 # %% ../../nbs/api/train/engine.ipynb #63454bd3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -41,9 +41,10 @@ _SEEDS_APART = 1000  # Room for a seed's stages and views.
 
 
 class Engine:
-    """The data, the settings and the starting network that all stages of a study share."""
+    """What all stages of a study share. `splits` are those to compute features for; a model alone needs fewer."""
 
-    def __init__(self, data: ImageData, settings: Settings) -> None:
+    def __init__(self, data: ImageData, settings: Settings, splits: Sequence[str] = SPLITS) -> None:
+        self.splits = splits
         self.data, self.settings, self.device = data, settings, torch.device(settings.device)
         self.augmentation = replace(AUGMENTATIONS[settings.augmentation], flips=data.flips)
         self.labels = torch.tensor(data.labels("train"), device=self.device)
@@ -116,7 +117,7 @@ class Engine:
 
     def _features(self, encoder: Encoder, splits: tuple[str, ...]) -> dict[str, Tensor]:
         frozen = frozen_copy(encoder)
-        return {split: extract(frozen, self._images(split)) for split in splits}
+        return {split: extract(frozen, self._images(split)) for split in splits if split in self.splits}
 
     def _train_network(
         self, encoder: Encoder, head: nn.Module, stage: Stage, best: BestEpoch, after_step: Callable[[], None]
