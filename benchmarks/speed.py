@@ -58,7 +58,8 @@ def baseline_job(work: Work, data_name: str, job: Job) -> Job:
     trials = [
         replace(job, workers=count, precision="fp32" if job.device == "cpu" else job.precision) for count in counts
     ]
-    return min(trials, key=lambda trial: measure(work, data_name, replace(trial, epochs=1))["seconds"])
+    epochs = 1 if job.device == "cpu" else 3  # A GPU's first epoch is mostly the workers' start.
+    return min(trials, key=lambda trial: measure(work, data_name, replace(trial, epochs=epochs))["seconds"])
 
 
 def fit_rows(data_name: str, job: Job, seeds: int) -> Iterator[dict[str, Any]]:
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=3, help="for fit")
     arguments = parser.parse_args()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check makes CUDA unusable after a fork.
     hardware = resolve_hardware(PRESETS["quick"])
     job = Job(arguments.size, arguments.epochs, 0, hardware.device, hardware.precision)
     rows = (

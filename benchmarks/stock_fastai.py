@@ -18,14 +18,18 @@ def fit(data: ImageData, job: Job) -> float:
     images = [image for split in SPLITS for image in split_images(data, split)]
     labels = [int(label) for split in SPLITS for label in data.labels(split)]
     test_start = len(images) - len(data.labels("test"))
+    # The strengths of the other two, which change every image. By default fastai spares a quarter, at the same cost.
     augmentations = vision.aug_transforms(
         do_flip="h" in data.flips,
         flip_vert="v" in data.flips,
         max_rotate=10,
+        min_zoom=264 / 224,
         max_zoom=264 / 224,
         max_lighting=0.2,
         max_warp=0,
-        xtra_tfms=[vision.Saturation(0.2), vision.Hue(0.2)],
+        p_affine=1,
+        p_lighting=1,
+        xtra_tfms=[vision.Saturation(0.2, p=1), vision.Hue(0.2, p=1)],
     )
     block = vision.DataBlock(
         blocks=(vision.ImageBlock, vision.CategoryBlock),
