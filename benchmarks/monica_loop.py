@@ -1,8 +1,9 @@
 """Baseline: a plain PyTorch loop that follows the recipe of the MONICA benchmark (Ju et al. 2024).
 
-It keeps the per-image Pillow transforms, Adam at a constant 3e-4, and the validation and test pass in every
-epoch. It drops what would only slow it down or spoil it: the image-by-image tally with its device
-synchronisation, loaders that restart in every epoch, and BatchNorm left in evaluation mode from epoch 2.
+It keeps the per-image Pillow transforms, Adam at a constant 3e-4, and validation in every epoch. Its test pass
+in every epoch is kept only against `compare`, which makes one too. It drops what would only slow it down or
+spoil it: the image-by-image tally with its device synchronisation, loaders that restart in every epoch, and
+BatchNorm left in evaluation mode from epoch 2.
 """
 
 import time
@@ -69,8 +70,8 @@ class Loop:
         predictions = torch.cat([self._forward(images).argmax(1) for images, _ in self.plain[split]])
         return average_recall(self.data, self.data.labels(split), predictions.cpu().numpy())
 
-    def train(self, frozen: bool = False) -> float:
-        """Train the network, or only its head on balanced batches. Give the test avg of the best epoch."""
+    def train(self, frozen: bool = False, track_test: bool = True) -> None:
+        """Train the network, or only its head on balanced batches. Keep the best epoch."""
         weights = (1 / self.data.counts()[self.data.labels("train")]).tolist()
         sampler = WeightedRandomSampler(weights, len(weights)) if frozen else None
         loader = self._loader("train", augment=True, sampler=sampler, shuffle=not frozen, drop_last=True)
@@ -83,16 +84,18 @@ class Loop:
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(self._forward(images).float(), labels.to(self.job.device)).backward()
                 optimizer.step()
-            validation, test = self.score("val"), self.score("test")
-            if validation > best_validation:
-                best_validation, best_test, best_state = validation, test, deepcopy(self.model.state_dict())
+            if track_test:
+                self.score("test")
+            if (validation := self.score("val")) > best_validation:
+                best_validation, best_state = validation, deepcopy(self.model.state_dict())
         self.model.load_state_dict(best_state)
-        return best_test
 
 
 def fit(data: ImageData, job: Job) -> float:
     """Plain training, and its test avg."""
-    return Loop(data, job).train()
+    loop = Loop(data, job)
+    loop.train(track_test=False)
+    return loop.score("test")
 
 
 def time_stages(data: ImageData, job: Job) -> dict[str, float]:

@@ -12,7 +12,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -35,9 +37,10 @@ def _timed(work: Work, data_name: str, job: Job) -> dict[str, Any]:
     multiprocessing.set_start_method("fork", force=True)  # Spawned loader workers would slow the baselines.
     data = load_data(data_name)
     torch.nn.Conv2d(3, 3, 3).to(job.device)(torch.zeros(1, 3, 8, 8, device=job.device)).sum().backward()
-    started = time.perf_counter()
-    result = work(data, job)
-    seconds = time.perf_counter() - started
+    with TemporaryDirectory() as empty, chdir(empty):  # Where there is no finished stage to reuse.
+        started = time.perf_counter()
+        result = work(data, job)
+        seconds = time.perf_counter() - started
     return {"seconds": seconds, "result": result, "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 
 

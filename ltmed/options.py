@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import LtmedError, look_up, unknown
+from .errors import LtmedError, look_up, some
 
 # %% ../nbs/api/options.ipynb #7c2bbce9
 _Parser = Callable[[str, Any], Any]
@@ -116,11 +116,15 @@ def read_config(path: str | Path | None = None, section: str | None = None) -> d
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
     try:
         # An indented option would otherwise continue the value above it.
-        parser.read_file((line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()), str(file))
+        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()]
+        titles = [line.lower() for line in lines if line.startswith("[")]
+        if titles and not (path or section or any("ltmed" in title for title in titles)):
+            return {}
+        parser.read_file(lines, str(file))
         sections = {name.strip().lower(): parser[name] for name in parser.sections()}
         wanted = (section or "ltmed").lower()
-        if wanted not in sections and (path or section):
-            raise unknown("section", wanted, sections) if sections else LtmedError(f"Add the line [{wanted}].")
+        if wanted not in sections and (path or section or sections):
+            raise LtmedError(f"There is no section [{wanted}]. The file has: {some(list(sections)) or None}.")
         values = {
             name.replace("-", "_"): value.strip("\"'") or None
             for title in ("ltmed", wanted)

@@ -107,11 +107,12 @@ def wanted_size(options: Mapping[str, Any]) -> int | None:
     return options.get("size", preset and preset.size)
 
 
-def make_settings(options: dict[str, Any], training_images: int) -> Settings:
-    """The preset named in `options`, overridden by the other options."""
-    preset = look_up("preset", options["preset"].lower(), PRESETS)
+def make_settings(options: dict[str, Any], training_images: int, default: str = "quick") -> Settings:
+    """The preset named in `options`, or else `default`, overridden by the other options."""
+    preset = look_up("preset", options.get("preset", default).lower(), PRESETS)
+    keeps_protocol = "preset" in options and preset.preset in ("monica", "cifar")
     batch_size = preset.batch_size
-    while preset.preset in ("quick", "demo") and batch_size > 16 and training_images < 16 * batch_size:
+    while not keeps_protocol and batch_size > 16 and training_images < 16 * batch_size:
         batch_size //= 2
     pretrained = preset.pretrained and options.get("backbone") not in SMALL_BACKBONES
     settings = replace(replace(preset, batch_size=batch_size, pretrained=pretrained), **options)

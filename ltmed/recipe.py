@@ -53,7 +53,11 @@ class Part:
     options: dict[str, Any]
 
     def __init__(self, source: str | Callable[..., Any], **options: Any) -> None:
-        self.source, self.options = source, options
+        # NumPy's scalars are not JSON.
+        self.options = {
+            name: value.item() if getattr(value, "shape", None) == () else value for name, value in options.items()
+        }
+        self.source = source
 
     @property
     def name(self) -> str:
@@ -82,7 +86,10 @@ class Part:
     def describe(self) -> dict[str, Any]:
         """The part as JSON."""
         plain = bool | int | float | str | None
-        options = {name: value if isinstance(value, plain) else repr(value) for name, value in self.options.items()}
+        options = {
+            name: value if isinstance(value, plain) else re.sub(r" at 0x\w+", "", repr(value))
+            for name, value in self.options.items()
+        }
         return {"name": self.name, "options": options}
 
 # %% ../nbs/api/recipe.ipynb #5f3314eb

@@ -18,7 +18,7 @@ from .data.load import load_data, refuse_problems
 from .data.splits import SPLITS
 from .deploy.model import Model
 from .errors import LtmedError
-from .files import csv_text, write_text
+from .files import csv_text, write_json, write_text
 from .methods.registry import select_methods
 from .options import STUDY_OPTIONS, TRAINING_OPTIONS, with_config
 from .presets import default_preset, make_settings, wanted_size
@@ -36,8 +36,10 @@ def _make_engine(data: ImageData, options: Mapping[str, Any], splits: Sequence[s
         raise LtmedError(f"Cannot train on a {type(data).__name__}. Give a name, a path or the result of load_data.")
     training = {name: value for name, value in options.items() if name in TRAINING_OPTIONS}
     has_cuda = choose_device(training.get("device", "auto")).type == "cuda"
-    training.setdefault("preset", default_preset(data.generated, data.source.side, has_cuda))
-    return Engine(data, resolve_hardware(make_settings(training, int(refuse_problems(data).counts().sum()))), splits)
+    preset = default_preset(data.generated, data.source.side, has_cuda)
+    return Engine(
+        data, resolve_hardware(make_settings(training, int(refuse_problems(data).counts().sum()), preset)), splits
+    )
 
 
 def _announce(engine: Engine) -> None:
@@ -69,6 +71,7 @@ def _trained(
         write_text(folder / "split.csv", csv_text(data.split_table()))
         neighbours = STUDIES.glob("*") if options.get("share", "out" not in options) else []
         Runner(engine, folder, neighbours, progress).run(recipes, options["seeds"])
+        write_json(folder / "study.json", about)
         yield Study(folder)
 
 # %% ../nbs/api/workflow.ipynb #9138f077

@@ -1,5 +1,7 @@
 """The callbacks in a user's stock vision_learner."""
 
+import pickletools
+import zipfile
 from copy import deepcopy
 
 import pytest
@@ -164,3 +166,50 @@ def test_with_fastais_mixed_precision(callback, make):
     learn.fit_one_cycle(3, cbs=callback())
     assert learn.get_preds()[0].isfinite().all()
     assert not any(torch.equal(before, weight) for weight in learn.model[1][-1].parameters())
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("callback", EVERY)
+def test_export_keeps_predictions_and_no_training_item(callback, attached, make, tmp_path):
+    learn = make(cbs=callback() if attached else None)
+    learn.fit_one_cycle(2, cbs=None if attached else callback())
+    learn.export()
+    image = learn.dls.train.items[0]
+    assert not [value for _, value, _ in pickled_operations(tmp_path / "export.pkl") if str(value).endswith(".png")]
+    torch.testing.assert_close(
+        vision.load_learner(tmp_path / "export.pkl").predict(image)[2], learn.predict(image)[2], atol=1e-3, rtol=0
+    )
+    learn.fit(2)
+
+
+def pickled_operations(path):
+    with zipfile.ZipFile(path) as archive:
+        return list(
+            pickletools.genops(archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl"))))
+        )
+
+
+@pytest.mark.parametrize("callback", [DecoupledRetrain, GCL, MiSLAS])
+def test_lr_find_sweeps_the_first_stage_and_restores_the_weights(callback, make):
+    learn, spy = make(cbs=callback()), Spy()
+    before = [parameter.detach().cpu().clone() for parameter in learn.model.parameters()]
+    with learn.added_cbs(spy):
+        learn.lr_find(num_it=19, stop_div=False, show_plot=False, suggest_funcs=None)
+    assert torch.cat(spy.seen).float().mean() < 0.15
+    torch.testing.assert_close([parameter.cpu() for parameter in learn.model.parameters()], before, rtol=0, atol=0)
+
+
+def test_fine_tune_with_a_timm_backbone_holds_the_scales_until_their_stage(make):
+    learn, spy = make("resnet10t"), Spy()
+    with pytest.warns(UserWarning, match="only the second stage"):
+        learn.fine_tune(2, cbs=[MiSLAS(), spy])
+    scales = [state[find_head(learn.model)[0] + ".scales"] for state in spy.states]
+    assert torch.equal(scales[0], scales[1]) and not torch.equal(scales[1], scales[2])
+
+
+def test_resuming_inside_the_second_stage_keeps_the_head(make):
+    learn = make()
+    before = learn.model[1][-1].weight.detach().cpu().clone()
+    learn.fit(4, cbs=DecoupledRetrain(head_epochs=2, head_learning_rate=1e-6), start_epoch=3)
+    torch.testing.assert_close(learn.model[1][-1].weight.cpu(), before, atol=1e-4, rtol=0)

@@ -75,5 +75,7 @@ def test_a_users_file_is_read_as_it_is(server, tmp_path):
     (tmp_path / "mine").mkdir()
     write_set(mine := tmp_path / "mine/breastmnist.npz", 20)
     before = mine.read_bytes()
-    data = ltmed.load_data("breast", size=64)
+    assert ltmed.load_data("breast", size=128).source.side == 20  # That size cannot be had.
+    assert ltmed.load_data("breast", size=64).source.side == 64
+    data = ltmed.load_data("breast")
     assert data.source.side == 20 and "not the published file" in data.notes[0] and mine.read_bytes() == before

@@ -101,3 +101,17 @@ def test_the_repositorys_settings_show_each_option_and_set_none():
     file = REPOSITORY / "settings.ini"
     assert set(re.findall(r"^# (\w+) =", file.read_text(), re.MULTILINE)) == set(OPTIONS)
     assert read_config(file) == {} and read_config(file, "monica")["preset"] == "monica"
+
+
+def test_another_tools_settings_file_is_ignored():
+    Path("settings.ini").write_text("[DEFAULT]\nrequirements = one\n    two\nepochs = 3\n")
+    assert read_config() == {}
+
+
+@pytest.mark.parametrize(
+    "text", ["epochs = 3", "[ltmed2]\nepochs = 3", "[ltmed]\nepochs = 3\nepochs = 4", "[ltmed]\nepoch = 3"]
+)
+def test_a_settings_file_that_would_be_misread_is_refused(text):
+    Path("settings.ini").write_text(text)
+    with pytest.raises(ltmed.LtmedError, match="In settings.ini"):
+        read_config()

@@ -113,10 +113,7 @@ def test_copies_in_another_format_stay_together(tmp_path):
 
 def test_case_folders_stay_together(tmp_path):
     root = write_folder(tmp_path / "scans", {"a": 30, "b": 30})
-    for path in list(root.rglob("*.png")):
-        case = path.parent / f"patient-{int(path.stem) % 10}"
-        case.mkdir(exist_ok=True)
-        path.rename(case / path.name)
+    move_into_subfolders(root, lambda label, number: f"patient-{number % 10}")
     table = ltmed.load_data(root).split_table()
     assert (table.groupby(table["image"].str.split("/").str[1])["split"].nunique() == 1).all()
     assert set(table["split"]) == {"train", "val", "test"}
@@ -209,3 +206,25 @@ def test_real_sets_have_the_published_counts(name, train, first, groups, monkeyp
     assert data.summary()["train"].tolist() == train and data.summary().index[0] == first
     assert np.bincount(data.groups).tolist() == groups
     assert ("not the published file" in data.notes[0]) == (name != "retina")
+
+
+def move_into_subfolders(root, choose):
+    for path in list(root.rglob("*.png")):
+        subfolder = path.parent / choose(path.parent.name, int(path.stem))
+        subfolder.mkdir(exist_ok=True)
+        path.rename(subfolder / path.name)
+
+
+def test_a_rare_class_with_two_patients_does_not_leak(tmp_path):
+    root = write_folder(tmp_path / "scans", {"common": 40, "rare": 10})
+    move_into_subfolders(root, lambda label, number: f"p{number}" if label == "common" else f"q{number < 48}")
+    data = ltmed.load_data(root)
+    assert [data.counts(split)[1] for split in ("train", "val", "test")] == [8, 0, 2]
+
+
+def test_split_folders_inside_the_classes_are_honoured(tmp_path):
+    root = write_folder(tmp_path / "scans", {"a": 12, "b": 12})
+    move_into_subfolders(root, lambda label, number: ["Train", "valid", "test", ""][number % 4])
+    table = ltmed.load_data(root).split_table()
+    expected = [["train", "val", "test", "train"][int(name.split("/")[-1][:-4]) % 4] for name in table["image"]]
+    assert table["split"].tolist() == expected and len(table) == 24

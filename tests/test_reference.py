@@ -3,12 +3,14 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import SHARED
 from torch import nn
 
+from ltmed.callbacks import DeferredReweight
 from ltmed.losses.objective import objective
 from ltmed.recipe import Part
 
@@ -35,7 +37,7 @@ LOSSES = {
 
 
 def entries():
-    if not FOLDER.is_dir():
+    if not FOLDER.is_dir() and "LTMED_REFERENCE_DIR" not in os.environ:
         return [pytest.param(None, marks=pytest.mark.skip(reason="needs ../shared/reference or LTMED_REFERENCE_DIR"))]
     unwritten = pytest.mark.xfail(reason="the method is not written", raises=KeyError, strict=True)
     return [
@@ -62,10 +64,6 @@ def class_weights(method, options, inputs):
         power = options.pop("power" if method == "reweight" else "rho")
         return Part("inverse_frequency", power=power).build(class_counts=counts)
     if method in ("drw", "ldam_drw"):
-        from types import SimpleNamespace
-
-        from ltmed.callbacks import DeferredReweight
-
         callback = DeferredReweight(
             options.pop("start_epoch") / 200, Part("effective_number", beta=options.pop("beta"))
         )

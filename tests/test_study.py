@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -222,7 +224,7 @@ def test_a_class_without_test_images_is_not_measured(tmp_path):
     assert np.isnan(row.tail) and row.avg == pytest.approx((row.head + row.medium) / 2, abs=1e-3)
     assert study.table().loc["erm", "tail"] == "not measured" and np.isnan(study.recalls().loc["erm", "lonely"])
     for name in ("report.html", "model/model.json"):
-        assert "4711" not in (study.folder / name).read_text()
+        assert "patient-4711" not in (study.folder / name).read_text()
     # Files take the same path into the network as they did in training.
     held_out = pd.read_csv(study.folder / "split.csv").query("split == 'test'")["image"]
     chances = study.model().predict([root / name for name in held_out])[study.classes]
@@ -268,3 +270,46 @@ def test_damaged_foreign_and_newer_models_are_refused(study):
     (folder / "model.json").unlink()
     with pytest.raises(LtmedError, match="did not write"):
         model.save(folder)
+
+
+def test_a_key_follows_the_loaded_code_and_module_attributes():
+    def key():
+        return stage_key("", Stage(loss=Part(namespace["Mine"])), 0)
+
+    def load():
+        exec(compile(file.read_text(), str(file), "exec"), namespace)
+
+    constants = ModuleType("constants")
+    constants.OFFSET = 0
+    file, namespace = Path("mine.py").resolve(), {"__name__": "__main__", "constants": constants}
+    file.write_text(LOSS_FILE.format(scale=1, offset="constants.OFFSET + 1"))
+    load()
+    file.write_text(LOSS_FILE.format(scale=1, offset="constants.OFFSET + 22"))
+    edited_but_not_loaded = key()
+    load()
+    loaded = key()
+    assert loaded == key() != edited_but_not_loaded
+    constants.OFFSET = 3
+    assert key() != loaded
+
+
+def test_options_are_described_alike_in_every_process():
+    assert Part("tau_norm", tau=np.int64(1), helper=blobs).describe()["options"] == {
+        "tau": 1,
+        "helper": "<function blobs>",
+    }
+
+
+def test_an_interrupted_growth_leaves_the_finished_study_readable(data, monkeypatch):
+    before = ltmed.compare(data, "erm", 1, out="study", **TINY).results
+    monkeypatch.setattr(Engine, "run", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        ltmed.compare(data, "erm,focal", 2, out="study", **TINY)
+    pd.testing.assert_frame_equal(ltmed.load_study("study").results, before)
+
+
+def test_a_study_inside_the_data_folder_is_not_taken_for_a_class(tmp_path, trained):
+    write_folder(tmp_path, {"a": 20, "b": 10})
+    for out in (None, "mine", None):
+        assert ltmed.compare(".", "erm", 1, out=out, **TINY).classes == ["a", "b"]
+    assert len(trained) == 2

@@ -84,6 +84,10 @@ class SlotCallback(Callback):
         """Start afresh in each fit."""
         self._started = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Private attributes belong to one fit and may hold training items, which `export` must not carry."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def before_train(self) -> None:
         """Build the parts in the first epoch."""
         if not self._started:

@@ -6,6 +6,9 @@
 __all__ = ['stage_callbacks', 'RunRecipe', 'DecoupledRetrain', 'MiSLAS', 'GCL']
 
 # %% ../../nbs/api/callbacks/methods.ipynb #825c4811
+import warnings
+
+from fastai.learner import Learner
 from torch import Tensor
 
 from .base import SlotCallback
@@ -37,6 +40,15 @@ def stage_callbacks(
     return callbacks
 
 # %% ../../nbs/api/callbacks/methods.ipynb #29e1d8cc
+def _rebuild_optimizer(learn: Learner) -> None:
+    """fastai builds the optimiser before a fit's callbacks run. `save` and `export` need it to match the model."""
+    old = learn.opt
+    learn.create_opt()
+    for name in old.hypers[0]:
+        learn.opt.set_hyper(name, [group[name] for group in old.hypers])
+    learn.opt.frozen_idx = old.frozen_idx
+
+
 class RunRecipe(SlotCallback):
     """Run a recipe of one or two stages. The second gets the last `head_epochs`: by default a fifth, or one."""
 
@@ -44,29 +56,53 @@ class RunRecipe(SlotCallback):
         if len(recipe.stages) > 2 or any(stage.trains == "nothing" for stage in recipe.stages):
             raise LtmedError(f"{recipe.id} does not fit in one fit of a Learner. Use ltmed.fit.")
         self.recipe, self.head_epochs, self.head_learning_rate = recipe, head_epochs, head_learning_rate
-        self._children: list[SlotCallback] = []
 
     def _install(self, head: Part) -> None:
-        name, previous = find_head(self.learn.model)
-        if not (head.factory() is ScaledHead and isinstance(previous, ScaledHead)):
-            self.learn.model.set_submodule(name, head.build(previous=previous))
+        model = self.learn.model
+        name, previous = find_head(model)
+        if head.factory() is ScaledHead and isinstance(previous, ScaledHead):
+            return
+        before = set(model.parameters())
+        model.set_submodule(name, head.build(previous=previous))
+        if set(model.parameters()) != before:
+            _rebuild_optimizer(self.learn)
+
+    def _stages(self) -> tuple[Stage, ...]:
+        # lr_find sweeps the rate of the first stage.
+        return self.recipe.stages[:1] if hasattr(self.learn, "lr_finder") else self.recipe.stages
+
+    def before_fit(self) -> None:
+        """Give `lr_find` the head before it saves the weights that it will restore."""
+        super().before_fit()
+        if hasattr(self.learn, "lr_finder") and (head := self.recipe.stages[0].head):
+            self._install(head)
 
     def start(self, labels: Tensor, class_counts: Tensor) -> None:
-        epochs, last = self.learn.n_epoch, self.recipe.stages[-1]
-        second = max(1, epochs // 5) if self.head_epochs is None else self.head_epochs
-        if not 1 <= second <= epochs:
-            raise LtmedError(f"head_epochs must be from 1 to the fit's {epochs} epochs, not {second}.")
-        boundary = epochs - second if len(self.recipe.stages) == 2 else epochs
-        self._pending = list(zip(self.recipe.stages, [range(boundary), range(boundary, epochs)], strict=False))
-        if last.head and last.head.factory() is ScaledHead:
-            self._install(last.head)
+        stages, epochs = self._stages(), self.learn.n_epoch
+        boundary = epochs
+        if len(stages) == 2:
+            second = max(1, epochs // 5) if self.head_epochs is None else self.head_epochs
+            if not 1 <= second <= epochs:
+                raise LtmedError(f"head_epochs must be from 1 to the fit's {epochs} epochs, not {second}.")
+            boundary -= second
+        if not boundary and self.head_epochs is None:
+            warnings.warn(
+                "A fit of one epoch runs only the second stage, so the backbone does not train.", stacklevel=1
+            )
+        self._pending = list(zip(stages, [range(boundary), range(boundary, epochs)], strict=False))
+        self._children: list[SlotCallback] = []
+        self._held: list[Tensor] = []
+        if len(stages) == 2 and (head := stages[1].head) and head.factory() is ScaledHead:
+            self._install(head)
+            self._held = list(find_head(self.learn.model)[1].parameters(recurse=False))
 
     def before_train(self) -> None:
         """Move on to the stage that this epoch belongs to."""
         super().before_train()
         while self._pending and self._pending[0][1].start <= self.learn.epoch:
             stage, span = self._pending.pop(0)
-            if stage.head:
+            # A fit that `start_epoch` resumes inside a stage already has that stage's head.
+            if stage.head and span.start == self.learn.epoch:
                 self._install(stage.head)
             self._children = stage_callbacks(stage, self.head_learning_rate)
             for child in self._children:
@@ -84,9 +120,10 @@ class RunRecipe(SlotCallback):
         for child in self._children:
             child("before_backward")
 
-    def after_fit(self) -> None:
-        """Let go of the stage's loader and optimiser, which an exported Learner should not carry."""
-        self._children = []
+    def before_step(self) -> None:
+        """Keep the second stage's scales out of the first stage's steps."""
+        for parameter in self._held:
+            parameter.grad = None
 
     def terms(self) -> list[tuple[str, object]]:
         return [term for child in self._children for term in child.terms()]

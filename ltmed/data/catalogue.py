@@ -9,6 +9,7 @@ __all__ = ['MEDMNIST', 'PUBLISHED_FILES', 'medmnist_file', 'read_medmnist']
 import hashlib
 import os
 import shutil
+import sys
 from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
@@ -55,7 +56,7 @@ def _download(url: str, checksum: str, target: Path) -> None:
     remedy = f"Download {url} on any machine and save it as {target}, or set LTMED_DATA to a folder with {target.name}."
     try:
         with urlopen(url, timeout=30) as response, atomic(target) as draft:
-            print(f"Downloading {target.name} to {target.parent}", flush=True)
+            print(f"Downloading {target.name} to {target.parent}", file=sys.stderr)
             with draft.open("wb") as file:
                 shutil.copyfileobj(response, file)
             if _checksum(draft) != checksum:
@@ -72,10 +73,16 @@ def medmnist_file(name: str, size: int, exact: bool = False) -> Path:
     files = {side: folder / f"{name}mnist{suffix}.npz" for side, suffix in _SUFFIXES.items()}
     wanted = max(side for side in files if side <= max(size, 28))
     present = [side for side, file in files.items() if file.is_file() and (side == wanted or not exact)]
-    if present:
-        return files[min((side for side in present if side >= wanted), default=present[-1])]
+    if present and present[-1] >= wanted:
+        return files[next(side for side in present if side >= wanted)]
     published, suffix = _published(name), _SUFFIXES[wanted]
-    _download(published[f"url{suffix}"], published[f"MD5{suffix}"], files[wanted])
+    try:
+        _download(published[f"url{suffix}"], published[f"MD5{suffix}"], files[wanted])
+    except LtmedError as error:
+        if not present:
+            raise
+        print(f"{error} Meanwhile, {files[present[-1]].name} is enlarged.", file=sys.stderr)
+        return files[present[-1]]
     return files[wanted]
 
 

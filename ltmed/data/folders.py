@@ -43,11 +43,13 @@ def read_folder(root: Path) -> Source:
     found, skipped = [], []
     for base, split in bases.items():
         for path in files_below(base):
-            name, parts = path.relative_to(root).as_posix(), path.relative_to(base).parts
-            if len(parts) == 1 or path.suffix.lower() not in IMAGE_SUFFIXES:
+            name, (label, *below) = path.relative_to(root).as_posix(), path.relative_to(base).parts
+            if not below or path.suffix.lower() not in IMAGE_SUFFIXES:
                 skipped.append(name)
-            else:
-                found.append((path, name, label_of[parts[0]], split, parts[1] if len(parts) > 2 else None))
+                continue
+            inner_split = "" if split else SPLIT_SPELLINGS.get(below[0].strip().lower(), "")
+            below = below[1:] if inner_split else below
+            found.append((path, name, label_of[label], split or inner_split, below[0] if len(below) > 1 else None))
 
     examined = list(in_threads(_examine, [row[0] for row in found]))
     problems = [Problem(str(result), blocking=True) for result in examined if isinstance(result, LtmedError)]
@@ -61,12 +63,11 @@ def read_folder(root: Path) -> Source:
         )
 
     table = pd.DataFrame(rows, columns=["path", "image", "label", "split", "case", "digest", "side", "channels"])
-    cases = table.loc[table.groupby("label")["case"].transform("nunique") >= 3, "case"].dropna()
-    table["subject"] = table["case"].where(table["case"].isin(cases), table["image"])
-    if len(cases):
-        problems.append(
-            Problem(f"{cases.nunique():,} subfolders are taken for patients or cases, and each stays in one split.")
-        )
+    table["subject"] = table["image"]
+    if table.groupby("label")["case"].nunique().max() > 1:
+        table["subject"] = table["case"].fillna(table["image"])
+        note = "subfolders are taken for patients or cases, and each stays in one split. Flatten them if they are not."
+        problems.append(Problem(f"{table['case'].nunique():,} {note}"))
     columns = table[["image", "label", "split", "digest", "subject"]]
     side, channels = int(table["side"].max()), int(table["channels"].max())
     return Source(root.resolve().name, classes, columns, table["path"].tolist(), side, channels, problems=problems)

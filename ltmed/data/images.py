@@ -54,13 +54,15 @@ def to_square(pixels: np.ndarray, side: int, channels: int) -> np.ndarray:
     return np.asarray(square).reshape(side, side, channels)
 
 # %% ../../nbs/api/data/images.ipynb #1d1c40c5
+def _is_litter(path: Path) -> bool:
+    names = {"__macosx", "thumbs.db", "desktop.ini", "ltmed-studies"}
+    return path.name.startswith(".") or path.name.lower() in names or (path / "study.json").exists()
+
+
 def visible_entries(folder: Path) -> list[Path]:
-    """What a folder holds, sorted, without the hidden files that operating systems and Jupyter add."""
-    litter = {"__macosx", "thumbs.db", "desktop.ini"}
+    """What a folder holds, sorted, without what operating systems, Jupyter and ltmed itself add."""
     try:
-        return sorted(
-            path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in litter
-        )
+        return sorted(path for path in folder.iterdir() if not _is_litter(path))
     except OSError as error:
         raise LtmedError(f"Cannot list the folder {folder}: {error.strerror}. Check its permissions.") from error
 

@@ -84,6 +84,7 @@ def _complete_split(table: pd.DataFrame) -> pd.DataFrame:
     shares = {split: share for split, share in SHARES.items() if split not in given}
     free = table["split"].isin(["", "train"])
     table = table.copy()
+    table.loc[free, "split"] = "train"
     if len(shares) > 1 and free.any():
         table.loc[free, "split"] = assign_splits(
             table["label"][free].to_numpy(), table["group"][free].to_numpy(), shares
@@ -152,10 +153,11 @@ def examine_data(
 # %% ../../nbs/api/data/load.ipynb #1e34bd02
 def refuse_problems(data: ImageData) -> ImageData:
     """`data`, unless a problem blocks training."""
-    blocking = [str(problem) for problem in data.problems if problem.blocking]
-    if blocking:
-        rest = [f"`ltmed inspect` lists all {len(blocking):,} problems."] if len(blocking) > 10 else []
-        raise LtmedError("\n".join([f"Cannot train on {data.name}.", *blocking[:10], *rest]))
+    if any(problem.blocking for problem in data.problems):
+        # The others follow, since they may be the cause.
+        found = [str(problem) for problem in sorted(data.problems, key=lambda problem: not problem.blocking)]
+        rest = [f"`ltmed inspect` lists all {len(found):,} problems."] if len(found) > 10 else []
+        raise LtmedError("\n".join([f"Cannot train on {data.name}.", *found[:10], *rest]))
     return data
 
 

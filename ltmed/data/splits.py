@@ -45,7 +45,10 @@ def assign_splits(labels: np.ndarray, groups: np.ndarray, shares: Mapping[str, f
     members = list(pd.Series(groups).groupby(groups).indices.values())
     rarest = [labels[rows][counts[labels[rows]].argmin()] for rows in members]
     sides = np.empty(len(labels), dtype=int)
-    for group in sorted(np.random.default_rng(0).permutation(len(members)), key=lambda group: counts[rarest[group]]):
+    for group in sorted(
+        np.random.default_rng(0).permutation(len(members)),
+        key=lambda group: (counts[rarest[group]], -len(members[group])),
+    ):
         label, rows = rarest[group], members[group]
         sides[rows] = side = (
             filled[label].argmin() if not filled[label].all() else (wanted[label] - filled[label]).argmax()

@@ -68,7 +68,7 @@ class Model:
             head = rebuild_head(description["heads"], description["features"], len(self.classes))
         torch.nn.ModuleDict({"backbone": module, "head": head}).load_state_dict(self.weights, assign=True)
         add_shortcuts(module, preprocessing["size"])
-        module = for_inference(module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module = for_inference(module).to(memory_format=torch.channels_last)
         encoder = Encoder(Backbone(module, preprocessing["mean"], preprocessing["std"]), preprocessing["size"])
         self.network = classifier(encoder, head).eval()
 

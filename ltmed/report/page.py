@@ -134,6 +134,8 @@ def report_fragment(study: Study) -> str:
     failures = [
         f"{method}, seed {seed}, failed. {run['error']}" for (method, seed), run in study.runs.items() if "error" in run
     ]
+    side, size = about["network"]["preprocessing"]["stored_side"], about["settings"]["size"]
+    enlarged = [f"The images have {side} px and were enlarged to {size} px."] if side < size else []
     return _TEMPLATES.from_string(_FRAGMENT).render(
         data=about["data"],
         settings=about["settings"],
@@ -143,7 +145,7 @@ def report_fragment(study: Study) -> str:
         has_baseline="erm" in finished,
         table=study.table(),
         classes=_class_rows(study),
-        notes=about["data"]["notes"] + failures,
+        notes=about["data"]["notes"] + enlarged + failures,
         figures=figures,
     )
 

@@ -43,6 +43,7 @@ def describe_study(engine: Engine, recipes: Sequence[Recipe], seeds: list[int]) 
         "format": "ltmed study",
         "format_version": STUDY_FORMAT,
         "ltmed_version": version("ltmed"),
+        "torch_version": version("torch"),
         "data": {
             "name": data.name,
             "fingerprint": data.fingerprint(),
@@ -75,8 +76,9 @@ def _conflicts(folder: Path, wanted: dict[str, Any]) -> list[str]:
     ]
     if stored["data"]["fingerprint"] != wanted["data"]["fingerprint"]:
         found.append("other images, labels, split or flips")
-    if stored["ltmed_version"] != wanted["ltmed_version"]:
-        found.append(f"results of ltmed {stored['ltmed_version']}")
+    for package in ("ltmed", "torch"):
+        if stored[f"{package}_version"] != wanted[f"{package}_version"]:
+            found.append(f"results of {package} {stored[f'{package}_version']}")
     if not set(stored["seeds"]) <= set(wanted["seeds"]):
         found.append(f"the seeds {stored['seeds']}")
     for method, stages in stored["methods"].items():
@@ -120,5 +122,7 @@ def claim(folder: Path, wanted: dict[str, Any]) -> Iterator[None]:
         _refuse_conflicts(folder, wanted)  # Another process may have come and gone meanwhile.
         for draft in list(folder.rglob(f"{PARTIAL}*")):
             discard(draft)
-        write_json(folder / "study.json", wanted)
+        # A study that grows keeps its old description, and so stays readable, until the new runs are done.
+        if _conflicts(folder, wanted) or not (folder / "study.json").exists():
+            write_json(folder / "study.json", wanted)
         yield

@@ -62,11 +62,28 @@ def _names_in(code: CodeType) -> list[str]:
     ]
 
 
+def _compiled(code: CodeType) -> list[object]:
+    constants = [_compiled(inner) if isinstance(inner, CodeType) else inner for inner in code.co_consts]
+    return [code.co_code, code.co_names, constants]
+
+
 def _is_library(module_name: str | None) -> bool:
     top = (module_name or "").partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None) or ""
     installed = top != "__main__" and ("site-packages" in file or "dist-packages" in file)
     return top == "ltmed" or top in sys.stdlib_module_names or installed
+
+
+def _named_values(namespace: dict[str, object], names: list[str]) -> list[object]:
+    found = [namespace[name] for name in dict.fromkeys(names) if name in namespace]
+    for module in found:  # It grows meanwhile, to follow `package.module.name`.
+        if isinstance(module, ModuleType) and not _is_library(module.__name__):
+            found += [
+                vars(module)[name]
+                for name in names
+                if name in vars(module) and all(vars(module)[name] is not other for other in found)
+            ]
+    return found
 
 
 def _trace(thing: object, seen: list[object]) -> Iterator[str]:
@@ -80,7 +97,7 @@ def _trace(thing: object, seen: list[object]) -> Iterator[str]:
         for item in thing.items() if isinstance(thing, dict) else thing:
             yield from _trace(item, [*seen, thing])
     elif isinstance(thing, ModuleType):
-        yield thing.__name__ if _is_library(thing.__name__) else inspect.getsource(thing)
+        yield thing.__name__
     elif (inspect.isclass(thing) or inspect.isroutine(thing)) and _is_library(getattr(thing, "__module__", None)):
         yield f"{thing.__module__}.{thing.__name__}"
     elif inspect.isclass(thing):
@@ -94,8 +111,9 @@ def _trace(thing: object, seen: list[object]) -> Iterator[str]:
     elif isinstance(thing, staticmethod | classmethod):
         yield from _trace(thing.__func__, seen)
     elif inspect.isfunction(thing):
-        yield inspect.getsource(thing)
-        named = {name: thing.__globals__[name] for name in _names_in(thing.__code__) if name in thing.__globals__}
+        # The file may have been edited since the code that will run was loaded, so both count.
+        yield inspect.getsource(thing) + repr(_compiled(thing.__code__))
+        named = _named_values(thing.__globals__, _names_in(thing.__code__))
         enclosed = [cell.cell_contents for cell in thing.__closure__ or ()]
         yield from _trace([thing.__defaults__, thing.__kwdefaults__, enclosed, named], [*seen, thing])
     else:

@@ -18,7 +18,7 @@ from safetensors.torch import save
 from tqdm.auto import tqdm
 
 from ..errors import LtmedError, TrainingDiverged
-from ..files import atomic, csv_text, write_json, write_text
+from ..files import atomic, csv_text, read_json, write_json, write_text
 from ..models.heads import class_rows
 from ..models.network import rebuild_head
 from ..recipe import Recipe, Stage
@@ -137,6 +137,14 @@ class Runner:
         """Finish every run."""
         runs = plan(study_key(self.engine), recipes, seeds)
         stages = {key: stage for run in runs for key, stage in zip(run.keys, run.recipe.stages, strict=True)}
+        for run in runs:  # A record of edited code must not pass for finished if this process is killed.
+            record = run_folder(self.folder, run.recipe.id, run.seed) / "settings.json"
+            if record.exists() and read_json(record)["stage_keys"] != run.keys:
+                print(
+                    f"The code or weights of {run.recipe.id} have changed, so seed {run.seed} trains again.",
+                    file=sys.stderr,
+                )
+                record.unlink()
         steps = len(self.engine.labels) // self.engine.settings.batch_size
         missing = {
             key: steps * stage.epoch_count(self.engine.settings.epochs) * _step_cost(stage)
