@@ -20,9 +20,10 @@ export: .venv/.development
 	rm -rf ltmed
 	$(BIN)/nbdev-export
 
-# Needs Quarto on the PATH.
+# Needs Quarto on the PATH. The README lies one folder above the notebooks that it links to.
 docs: .venv/.development
 	$(BIN)/nbdev-readme
+	sed -E 's|\]\(([a-z_/]+\.ipynb)\)|](nbs/\1)|g' README.md > README.tmp && mv README.tmp README.md
 	$(BIN)/nbdev-docs
 
 $(BIN)/python:

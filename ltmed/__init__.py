@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #25b0d3c3
+# %% ../nbs/api/package.ipynb #082f85c5
 import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/package.ipynb #082f85c5
+# %% ../nbs/api/package.ipynb #1982869f
 if TYPE_CHECKING:
     from ltmed.data.images import read_image as read_image
     from ltmed.data.load import load_data as load_data
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ltmed.workflow import compare as compare
     from ltmed.workflow import fit as fit
 
-# %% ../nbs/api/package.ipynb #1982869f
+# %% ../nbs/api/package.ipynb #cf9286db
 # Importing fastai raises this on recent torch, and our users can do nothing about it.
 warnings.filterwarnings("ignore", message="`torch.jit.script` is deprecated")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AUGMENTATIONS', 'Augmentation']
 
-# %% ../nbs/api/augment.ipynb #5c45d2ab
+# %% ../nbs/api/augment.ipynb #2e6e86e5
 import math
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-# %% ../nbs/api/augment.ipynb #2e6e86e5
+# %% ../nbs/api/augment.ipynb #fdb9803d
 def _between(low: float, high: float, images: Tensor, columns: int = 1) -> Tensor:
     return torch.empty(len(images), columns, device=images.device).uniform_(low, high)
 
@@ -65,7 +65,7 @@ class Augmentation:
             .view(images.shape)
         )
 
-# %% ../nbs/api/augment.ipynb #3404a011
+# %% ../nbs/api/augment.ipynb #fa708012
 AUGMENTATIONS = {
     "standard": Augmentation(shift=0.03, padding="reflection"),
     "monica": Augmentation(zoom=(264 / 224, 264 / 224), degrees=10, jitter=0.2, hue=0.2),

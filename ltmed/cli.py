@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/cli.ipynb #5f79356a
+# %% ../nbs/api/cli.ipynb #21162b68
 import argparse
 import json
 import sys
@@ -18,7 +18,7 @@ from .methods.registry import METHODS, select_methods
 from .options import DATA_OPTIONS, OPTIONS, Option, parse_options, read_config
 from .presets import wanted_size
 
-# %% ../nbs/api/cli.ipynb #21162b68
+# %% ../nbs/api/cli.ipynb #70fc661c
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     flags = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     return read_config(arguments.config, arguments.section) | parse_options(flags)
@@ -81,7 +81,7 @@ def _methods(arguments: argparse.Namespace) -> None:
         else "\n".join("{id:18}{family:11}{paper}".format(**row) for row in rows)
     )
 
-# %% ../nbs/api/cli.ipynb #70fc661c
+# %% ../nbs/api/cli.ipynb #715c2a37
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LtmedError(f"{message}. See `{self.prog} --help`.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedLabels', 'MixupMixer', 'RemixMixer']
 
-# %% ../nbs/api/mixing.ipynb #ed1ec040
+# %% ../nbs/api/mixing.ipynb #2d799c25
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.distributions import Beta
 
 from .errors import LtmedError
 
-# %% ../nbs/api/mixing.ipynb #2d799c25
+# %% ../nbs/api/mixing.ipynb #77e08f05
 class MixedLabels(NamedTuple):
     """Each image's second label, and the share of the loss that stays with its first."""
 
@@ -39,7 +39,7 @@ class MixupMixer:
         """Mix with given draws: image `i` meets image `order[i]`."""
         return torch.lerp(images[order], images, share), MixedLabels(targets[order], share)
 
-# %% ../nbs/api/mixing.ipynb #e057768b
+# %% ../nbs/api/mixing.ipynb #81f0a056
 class RemixMixer(MixupMixer):
     """Mixup whose labels favour the rarer class."""
 

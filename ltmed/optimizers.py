@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_optimizer', 'rate_factor', 'follow_schedule']
 
-# %% ../nbs/api/optimizers.ipynb #b80b661f
+# %% ../nbs/api/optimizers.ipynb #db003583
 import math
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-# %% ../nbs/api/optimizers.ipynb #db003583
+# %% ../nbs/api/optimizers.ipynb #6d114287
 def make_optimizer(kind: str, rates: Iterable[tuple[Tensor, float]], weight_decay: float) -> Optimizer:
     """Adam or SGD for parameters, each with its peak learning rate."""
     grouped: dict[tuple[float, float], list[Tensor]] = {}

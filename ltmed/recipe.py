@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'Part', 'Stage', 'switch_epoch', 'Recipe']
 
-# %% ../nbs/api/recipe.ipynb #623c4885
+# %% ../nbs/api/recipe.ipynb #97a71de2
 import inspect
 import math
 import re
@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from .errors import LtmedError, look_up, unknown
 
-# %% ../nbs/api/recipe.ipynb #97a71de2
+# %% ../nbs/api/recipe.ipynb #6b9e2216
 PARTS = {
     "sampler": {"instance": "samplers:InstanceSampler", "class_balanced": "samplers:ClassBalancedSampler"},
     "mixing": {"mixup": "mixing:MixupMixer", "remix": "mixing:RemixMixer"},
@@ -44,7 +44,7 @@ PARTS = {
 _HOMES = {name: home for parts in PARTS.values() for name, home in parts.items()}
 _SUPPLIED = ("class_counts", "labels", "previous")
 
-# %% ../nbs/api/recipe.ipynb #6b9e2216
+# %% ../nbs/api/recipe.ipynb #722f9998
 @dataclass(init=False)
 class Part:
     """A built-in part's name, or your own class, with its keyword options."""
@@ -92,7 +92,7 @@ class Part:
         }
         return {"name": self.name, "options": options}
 
-# %% ../nbs/api/recipe.ipynb #5f3314eb
+# %% ../nbs/api/recipe.ipynb #0a0c7cb0
 @dataclass(frozen=True)
 class Stage:
     """One phase of training. The defaults describe plain training."""
@@ -142,7 +142,7 @@ def switch_epoch(share: float, epochs: int) -> int:
     # Rounding first keeps 0.29 * 100 from flooring to 28.
     return math.floor(round(share * epochs, 9))
 
-# %% ../nbs/api/recipe.ipynb #0a0c7cb0
+# %% ../nbs/api/recipe.ipynb #f2156d39
 @dataclass(frozen=True)
 class Recipe:
     """A method: its id, its stages, and where it comes from."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InstanceSampler', 'ClassBalancedSampler']
 
-# %% ../nbs/api/samplers.ipynb #636723f5
+# %% ../nbs/api/samplers.ipynb #34bdd6fa
 import warnings
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-# %% ../nbs/api/samplers.ipynb #34bdd6fa
+# %% ../nbs/api/samplers.ipynb #9e411f9f
 class InstanceSampler(Sampler[int]):
     """Every image once, shuffled. `indices` gives an epoch as one tensor; iterating suits a torch DataLoader."""
 
@@ -35,7 +35,7 @@ class InstanceSampler(Sampler[int]):
     def __len__(self) -> int:
         return len(self.labels)
 
-# %% ../nbs/api/samplers.ipynb #9e411f9f
+# %% ../nbs/api/samplers.ipynb #6a4e76e9
 class ClassBalancedSampler(InstanceSampler):
     """Every class equally often, with replacement."""
 

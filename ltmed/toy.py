@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ToyProblem']
 
-# %% ../nbs/api/toy.ipynb #7679b5a8
+# %% ../nbs/api/toy.ipynb #fd02e1af
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -18,7 +18,7 @@ from .losses.cross_entropy import CrossEntropy
 from .losses.objective import objective
 from .samplers import InstanceSampler
 
-# %% ../nbs/api/toy.ipynb #fd02e1af
+# %% ../nbs/api/toy.ipynb #b1eec49c
 class ToyProblem:
     """Non-negative features, as a backbone gives, with a long-tailed training set and a balanced test set."""
 

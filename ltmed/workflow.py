@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_comparison', 'compare', 'fit']
 
-# %% ../nbs/api/workflow.ipynb #39cfb480
+# %% ../nbs/api/workflow.ipynb #5c2f4169
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -30,7 +30,7 @@ from .study.runner import Runner
 from .train.engine import Engine
 from .train.hardware import choose_device, resolve_hardware
 
-# %% ../nbs/api/workflow.ipynb #5c2f4169
+# %% ../nbs/api/workflow.ipynb #9138f077
 def _make_engine(data: ImageData, options: Mapping[str, Any], splits: Sequence[str]) -> Engine:
     if not isinstance(data, ImageData):
         raise LtmedError(f"Cannot train on a {type(data).__name__}. Give a name, a path or the result of load_data.")
@@ -74,7 +74,7 @@ def _trained(
         write_json(folder / "study.json", about)
         yield Study(folder)
 
-# %% ../nbs/api/workflow.ipynb #9138f077
+# %% ../nbs/api/workflow.ipynb #3d52ebe8
 def run_comparison(data: ImageData, options: Mapping[str, Any], progress: bool = True) -> Study:
     """`compare`, for options that are already checked and merged."""
     from ltmed.report.page import report_page  # Plotting is slow to import, and `fit` does without it.

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['DecoupledRetrain', 'DeferredReweight', 'GCL', 'MiSLAS', 'Mixup', 'Remix', 'Resample', 'RunRecipe', 'UseLoss']
 
-# %% ../../nbs/api/callbacks/package.ipynb #25b0d3c3
+# %% ../../nbs/api/callbacks/package.ipynb #082f85c5
 from .methods import GCL, DecoupledRetrain, MiSLAS, RunRecipe
 from .slots import DeferredReweight, Mixup, Remix, Resample, UseLoss
 
-# %% ../../nbs/api/callbacks/package.ipynb #082f85c5
+# %% ../../nbs/api/callbacks/package.ipynb #1982869f
 _all_ = [DecoupledRetrain, DeferredReweight, GCL, MiSLAS, Mixup, Remix, Resample, RunRecipe, UseLoss]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_labels', 'SlotCallback']
 
-# %% ../../nbs/api/callbacks/base.ipynb #2e10d6e1
+# %% ../../nbs/api/callbacks/base.ipynb #0f217ad7
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..errors import LtmedError
 from ..losses.objective import objective
 
-# %% ../../nbs/api/callbacks/base.ipynb #0f217ad7
+# %% ../../nbs/api/callbacks/base.ipynb #3107c155
 def training_labels(learn: Learner) -> Tensor:
     """The class of every training item, without opening the images where that is possible."""
     dataset = learn.dls.train.dataset
@@ -60,7 +60,7 @@ def _learners_terms(learn: Learner, weights: Tensor | None) -> dict[str, Any]:
         "weights": own if weights is None else own * weights,
     }
 
-# %% ../../nbs/api/callbacks/base.ipynb #3107c155
+# %% ../../nbs/api/callbacks/base.ipynb #4e72c75f
 class SlotCallback(Callback):
     """Fills one slot of a stage. Subclasses build their parts in `start`, and add to the objective in `terms`."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hold_still', 'TrainHead']
 
-# %% ../../nbs/api/callbacks/frozen.ipynb #de6af1cf
+# %% ../../nbs/api/callbacks/frozen.ipynb #ca850c92
 from fastai.callback.core import CancelBatchException
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,7 +14,7 @@ from .base import SlotCallback
 from ..models.heads import find_head
 from ..optimizers import follow_schedule, make_optimizer
 
-# %% ../../nbs/api/callbacks/frozen.ipynb #ca850c92
+# %% ../../nbs/api/callbacks/frozen.ipynb #c50a3ea4
 def hold_still(model: nn.Module, shift_batchnorm: bool) -> None:
     """Put a frozen model in evaluation mode, except for BatchNorm if its statistics are to move."""
     model.eval()

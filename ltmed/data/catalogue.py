@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEDMNIST', 'PUBLISHED_FILES', 'medmnist_file', 'read_medmnist']
 
-# %% ../../nbs/api/data/catalogue.ipynb #bed3448a
+# %% ../../nbs/api/data/catalogue.ipynb #6d3409f8
 import hashlib
 import os
 import shutil
@@ -20,7 +20,7 @@ from .npz import read_npz
 from ..errors import LtmedError
 from ..files import atomic
 
-# %% ../../nbs/api/data/catalogue.ipynb #6d3409f8
+# %% ../../nbs/api/data/catalogue.ipynb #d3ecb2ab
 _LEAKY = (
     "Its published split puts images of one lesion on both sides (693 of 2,005 test images), which flatters scores."
 )
@@ -40,7 +40,7 @@ MEDMNIST = {
 _SUFFIXES = {28: "", 64: "_64", 128: "_128", 224: "_224"}
 PUBLISHED_FILES = {f"{name}mnist{suffix}.npz": (name, size) for name in MEDMNIST for size, suffix in _SUFFIXES.items()}
 
-# %% ../../nbs/api/data/catalogue.ipynb #d3ecb2ab
+# %% ../../nbs/api/data/catalogue.ipynb #b7c7d1c6
 def _published(name: str) -> dict:
     from medmnist import INFO  # Slow to import, and needed for these sets alone.
 
@@ -66,7 +66,7 @@ def _download(url: str, checksum: str, target: Path) -> None:
             f"{target.name} is missing and could not be downloaded ({error.__cause__ or error}). {remedy}"
         ) from error
 
-# %% ../../nbs/api/data/catalogue.ipynb #f9b974c3
+# %% ../../nbs/api/data/catalogue.ipynb #6cd42231
 def medmnist_file(name: str, size: int, exact: bool = False) -> Path:
     """The file of a set, downloaded if need be."""
     folder = Path(os.environ.get("LTMED_DATA") or "~/.medmnist").expanduser()

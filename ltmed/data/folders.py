@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_folder']
 
-# %% ../../nbs/api/data/folders.ipynb #33c806f8
+# %% ../../nbs/api/data/folders.ipynb #23b3f95a
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +16,7 @@ from .splits import SPLIT_SPELLINGS
 from .store import in_threads
 from ..errors import LtmedError, some
 
-# %% ../../nbs/api/data/folders.ipynb #23b3f95a
+# %% ../../nbs/api/data/folders.ipynb #d6f6355e
 def _split_folders(root: Path) -> dict[Path, str]:
     folders = [path for path in visible_entries(root) if path.is_dir()]
     splits = {path: SPLIT_SPELLINGS.get(path.name.strip().lower(), "") for path in folders}
@@ -34,7 +34,7 @@ def _examine(path: Path) -> tuple[str, int, int] | LtmedError:
         return error
     return pixel_digest(pixels), max(pixels.shape[:2]), pixels.shape[2]
 
-# %% ../../nbs/api/data/folders.ipynb #d6f6355e
+# %% ../../nbs/api/data/folders.ipynb #5eaa7afa
 def read_folder(root: Path) -> Source:
     """The images under `root`. Each is decoded here, so that unreadable and identical files are known at once."""
     bases = _split_folders(root)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['GROUP_NAMES', 'by_frequency', 'long_tail_counts', 'cut_long_tail', 'frequency_groups']
 
-# %% ../../nbs/api/data/longtail.ipynb #f51cc963
+# %% ../../nbs/api/data/longtail.ipynb #4dd6d9c5
 import numpy as np
 
-# %% ../../nbs/api/data/longtail.ipynb #4dd6d9c5
+# %% ../../nbs/api/data/longtail.ipynb #32a1e0f5
 GROUP_NAMES = ("head", "medium", "tail")
 
 
@@ -30,7 +30,7 @@ def cut_long_tail(labels: np.ndarray, ratio: float) -> np.ndarray:
     quotas = long_tail_counts(np.bincount(labels), ratio)
     return np.sort(np.concatenate([order[labels[order] == label][:quota] for label, quota in enumerate(quotas)]))
 
-# %% ../../nbs/api/data/longtail.ipynb #0798add7
+# %% ../../nbs/api/data/longtail.ipynb #439f3e54
 def frequency_groups(counts: np.ndarray, ends: tuple[int, int] | None = None) -> np.ndarray:
     """Each class's position in `GROUP_NAMES`."""
     classes = len(counts)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_npz']
 
-# %% ../../nbs/api/data/npz.ipynb #3bffd30a
+# %% ../../nbs/api/data/npz.ipynb #41d56468
 import zipfile
 import zlib
 from pathlib import Path
@@ -19,7 +19,7 @@ from .splits import SPLIT_SPELLINGS
 from .store import allocate
 from ..errors import LtmedError, some
 
-# %% ../../nbs/api/data/npz.ipynb #41d56468
+# %% ../../nbs/api/data/npz.ipynb #a9f3d87f
 def _image_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool]:
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read(file)
@@ -42,7 +42,7 @@ def _read_images(archive: zipfile.ZipFile, members: list[str]) -> tuple[np.ndarr
             piece[...] = np.frombuffer(file.read(piece.size), np.uint8).reshape(piece.shape)
     return images, lengths
 
-# %% ../../nbs/api/data/npz.ipynb #a9f3d87f
+# %% ../../nbs/api/data/npz.ipynb #ed3d65aa
 def _read_labels(array: np.ndarray, images: int) -> np.ndarray:
     if array.shape not in ((images,), (images, 1)):
         raise ValueError(f"{images} images have labels of shape {array.shape}. Give each image exactly one label")

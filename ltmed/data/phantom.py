@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['PHANTOM_CLASSES', 'draw_cells', 'phantom']
 
-# %% ../../nbs/api/data/phantom.ipynb #389067c2
+# %% ../../nbs/api/data/phantom.ipynb #d397a7f7
 from dataclasses import replace
 
 import numpy as np
 
 from .dataset import Protocol, Source, array_source
 
-# %% ../../nbs/api/data/phantom.ipynb #d397a7f7
+# %% ../../nbs/api/data/phantom.ipynb #119bfd5e
 PHANTOM_CLASSES = ["plain", "oval", "large nucleus", "granular", "rimmed", "lobed", "vacuolated", "two nuclei"]
 _SIDE = 24
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEMORY_LIMIT', 'allocate', 'in_threads', 'decode']
 
-# %% ../../nbs/api/data/store.ipynb #04870521
+# %% ../../nbs/api/data/store.ipynb #8a3f9f97
 import math
 import os
 import shutil
@@ -20,7 +20,7 @@ from .dataset import ImageData
 from .images import to_square
 from ..errors import LtmedError
 
-# %% ../../nbs/api/data/store.ipynb #8a3f9f97
+# %% ../../nbs/api/data/store.ipynb #cea42d60
 MEMORY_LIMIT = 2 * 2**30
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -46,7 +46,7 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
         for start in range(0, len(items), 256):
             yield from pool.map(function, items[start : start + 256])
 
-# %% ../../nbs/api/data/store.ipynb #cea42d60
+# %% ../../nbs/api/data/store.ipynb #fa73d7d6
 def decode(data: ImageData, size: int) -> np.ndarray:
     """All images in the order of `data.table`, as count x side x side x channels."""
     source = data.source

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL_FORMAT', 'Model', 'load_model']
 
-# %% ../../nbs/api/deploy/model.ipynb #88ead2a4
+# %% ../../nbs/api/deploy/model.ipynb #ca85c204
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ from ..models.network import Encoder, classifier, rebuild_head, to_float
 from ..models.shortcuts import add_shortcuts, for_inference
 from ..recipe import PARTS
 
-# %% ../../nbs/api/deploy/model.ipynb #ca85c204
+# %% ../../nbs/api/deploy/model.ipynb #23045106
 MODEL_FORMAT = 1
 _Input = str | Path | np.ndarray
 
@@ -53,7 +53,7 @@ def _each_image(inputs: _Input | Sequence[_Input]) -> Iterator[Path | np.ndarray
         for item in inputs:
             yield from _each_image(item)
 
-# %% ../../nbs/api/deploy/model.ipynb #1932aaa6
+# %% ../../nbs/api/deploy/model.ipynb #be56f474
 class Model:
     """A trained classifier with all that it needs to predict."""
 
@@ -128,7 +128,7 @@ class Model:
         origin = f"{about['method']} on {about['backbone']}, {len(self.classes)} classes"
         return f"Model({origin}{', trained on generated images' if about['generated_data'] else ''})"
 
-# %% ../../nbs/api/deploy/model.ipynb #be56f474
+# %% ../../nbs/api/deploy/model.ipynb #71325c82
 def load_model(folder: str | Path) -> Model:
     """Open a saved model, or the winner of a study if `folder` is a study's."""
     folder = Path(folder).expanduser()

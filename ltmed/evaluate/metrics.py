@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['class_recalls', 'group_scores', 'all_scores']
 
-# %% ../../nbs/api/evaluate/metrics.ipynb #146f7f32
+# %% ../../nbs/api/evaluate/metrics.ipynb #c94b70ff
 import numpy as np
 from sklearn.metrics import f1_score
 
 from ..data.longtail import GROUP_NAMES
 
-# %% ../../nbs/api/evaluate/metrics.ipynb #c94b70ff
+# %% ../../nbs/api/evaluate/metrics.ipynb #7e261c85
 def class_recalls(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
     """The share of each class's images that were recognised."""
     totals = np.bincount(labels, minlength=classes)

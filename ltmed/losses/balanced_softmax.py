@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['BalancedSoftmax']
 
-# %% ../../nbs/api/losses/balanced_softmax.ipynb #3502dcc2
+# %% ../../nbs/api/losses/balanced_softmax.ipynb #aa79d5c1
 from torch import Tensor
 
 from .cross_entropy import CrossEntropy
 from .objective import usable_counts
 
-# %% ../../nbs/api/losses/balanced_softmax.ipynb #aa79d5c1
+# %% ../../nbs/api/losses/balanced_softmax.ipynb #6ed0ae3e
 class BalancedSoftmax(CrossEntropy):
     """Cross-entropy with the training prior added to the logits."""
 

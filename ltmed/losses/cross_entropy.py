@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['CrossEntropy']
 
-# %% ../../nbs/api/losses/cross_entropy.ipynb #09d66bb1
+# %% ../../nbs/api/losses/cross_entropy.ipynb #07188da8
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from .objective import PerSampleLoss
 
-# %% ../../nbs/api/losses/cross_entropy.ipynb #07188da8
+# %% ../../nbs/api/losses/cross_entropy.ipynb #102f68ed
 class CrossEntropy(PerSampleLoss):
     """Cross-entropy, one value per image."""
 

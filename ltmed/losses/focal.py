@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['focal_factor', 'Focal']
 
-# %% ../../nbs/api/losses/focal.ipynb #5ed468cb
+# %% ../../nbs/api/losses/focal.ipynb #86e931c0
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from .objective import PerSampleLoss
 
-# %% ../../nbs/api/losses/focal.ipynb #86e931c0
+# %% ../../nbs/api/losses/focal.ipynb #4ca78703
 def focal_factor(losses: Tensor, gamma: float) -> Tensor:
     """`(1 - p) ** gamma`, from each image's cross-entropy."""
     # At exactly 0, a gamma below 1 has an infinite slope.

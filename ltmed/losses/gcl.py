@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GaussianClouded']
 
-# %% ../../nbs/api/losses/gcl.ipynb #b6ab220a
+# %% ../../nbs/api/losses/gcl.ipynb #d72fe7c3
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -14,7 +14,7 @@ from .focal import focal_factor
 from .ldam import lower_true_class
 from .objective import PerSampleLoss, usable_counts
 
-# %% ../../nbs/api/losses/gcl.ipynb #d72fe7c3
+# %% ../../nbs/api/losses/gcl.ipynb #7cc3803e
 class GaussianClouded(PerSampleLoss):
     """The GCL loss, on the logits of a cosine head with the same `scale`. Evaluation mode draws no noise."""
 

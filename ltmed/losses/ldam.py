@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['lower_true_class', 'LDAM']
 
-# %% ../../nbs/api/losses/ldam.ipynb #123f7e2b
+# %% ../../nbs/api/losses/ldam.ipynb #02622f92
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from .objective import PerSampleLoss, usable_counts
 
-# %% ../../nbs/api/losses/ldam.ipynb #02622f92
+# %% ../../nbs/api/losses/ldam.ipynb #b029238a
 def lower_true_class(logits: Tensor, targets: Tensor, amounts: Tensor) -> Tensor:
     """`logits` with each row's amount taken from its true class."""
     return logits.scatter_add(1, targets[:, None], -amounts.to(logits.dtype)[:, None])

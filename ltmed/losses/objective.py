@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['widen', 'usable_counts', 'PerSampleLoss', 'objective']
 
-# %% ../../nbs/api/losses/objective.ipynb #191ca7db
+# %% ../../nbs/api/losses/objective.ipynb #3d37fa4d
 import warnings
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..mixing import MixedLabels
 
-# %% ../../nbs/api/losses/objective.ipynb #3d37fa4d
+# %% ../../nbs/api/losses/objective.ipynb #4e508667
 def widen(logits: Tensor) -> Tensor:
     """`logits` in float32 or wider: half precision loses the small probabilities that rare classes have."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -45,7 +45,7 @@ class PerSampleLoss(nn.Module):
         """One loss per image."""
         return self.per_sample(self.prepare(widen(logits)), targets)
 
-# %% ../../nbs/api/losses/objective.ipynb #4e508667
+# %% ../../nbs/api/losses/objective.ipynb #53b9e37e
 def objective(
     loss: Callable[[Tensor, Tensor], Tensor],
     logits: Tensor,

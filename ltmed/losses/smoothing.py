@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LabelAwareSmoothing']
 
-# %% ../../nbs/api/losses/smoothing.ipynb #0137bb6e
+# %% ../../nbs/api/losses/smoothing.ipynb #443ca780
 import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss
@@ -13,7 +13,7 @@ from torch.nn.functional import nll_loss
 from ..errors import look_up
 from .objective import PerSampleLoss, usable_counts
 
-# %% ../../nbs/api/losses/smoothing.ipynb #443ca780
+# %% ../../nbs/api/losses/smoothing.ipynb #fb0adc4d
 class LabelAwareSmoothing(PerSampleLoss):
     """Label smoothing that grows with the size of the true class."""
 

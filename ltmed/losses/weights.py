@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['inverse_frequency', 'effective_number']
 
-# %% ../../nbs/api/losses/weights.ipynb #c5bbba85
+# %% ../../nbs/api/losses/weights.ipynb #a95331b6
 from torch import Tensor
 
 from ..errors import LtmedError
 from .objective import usable_counts
 
-# %% ../../nbs/api/losses/weights.ipynb #a95331b6
+# %% ../../nbs/api/losses/weights.ipynb #3fcc8b65
 def inverse_frequency(class_counts: Tensor, power: float = 1.0) -> Tensor:
     """Class weights that fall with a power of the count."""
     weights = usable_counts(class_counts) ** -power

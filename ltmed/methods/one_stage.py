@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['PLAIN', 'MIXED', 'ONE_STAGE']
 
-# %% ../../nbs/api/methods/one_stage.ipynb #00a029d3
+# %% ../../nbs/api/methods/one_stage.ipynb #fc1dbe28
 from ..recipe import Part, Recipe, Stage
 
-# %% ../../nbs/api/methods/one_stage.ipynb #fc1dbe28
+# %% ../../nbs/api/methods/one_stage.ipynb #e947b848
 PLAIN = Stage()
 MIXED = Stage(mixing=Part("mixup", alpha=1.0))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'CORE', 'register', 'select_methods']
 
-# %% ../../nbs/api/methods/registry.ipynb #86977ca7
+# %% ../../nbs/api/methods/registry.ipynb #ccd045db
 from collections.abc import Iterable
 
 from ..errors import LtmedError, unknown
@@ -13,7 +13,7 @@ from .one_stage import ONE_STAGE
 from .two_stage import TWO_STAGE
 from ..recipe import Recipe
 
-# %% ../../nbs/api/methods/registry.ipynb #ccd045db
+# %% ../../nbs/api/methods/registry.ipynb #d0a61ec1
 METHODS = {recipe.id: recipe for recipe in ONE_STAGE + TWO_STAGE}
 CORE = tuple(METHODS)
 _BUILT_IN = dict(METHODS)
@@ -30,7 +30,7 @@ def register(recipe: Recipe) -> Recipe:
     METHODS[recipe.id] = _protect_built_in(recipe)
     return recipe
 
-# %% ../../nbs/api/methods/registry.ipynb #d0a61ec1
+# %% ../../nbs/api/methods/registry.ipynb #60706a3e
 def _expand(method: str | Recipe) -> list[Recipe]:
     if isinstance(method, Recipe):
         return [_protect_built_in(method)]

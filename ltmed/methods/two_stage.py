@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['CRT', 'LWS', 'TAU_NORM', 'NCM', 'DISALIGN', 'MISLAS', 'GCL_RECIPE', 'TWO_STAGE']
 
-# %% ../../nbs/api/methods/two_stage.ipynb #bbb496ae
+# %% ../../nbs/api/methods/two_stage.ipynb #d0dcfc9b
 from dataclasses import replace
 
 from .one_stage import MIXED, PLAIN
 from ..recipe import Part, Recipe, Stage
 
-# %% ../../nbs/api/methods/two_stage.ipynb #d0dcfc9b
+# %% ../../nbs/api/methods/two_stage.ipynb #bbd4e4a9
 _ON_FROZEN = Stage(trains="head")
 _BALANCED = replace(_ON_FROZEN, sampler=Part("class_balanced"))
 
@@ -33,7 +33,7 @@ DISALIGN = Recipe(
     "Zhang et al. 2021",
 )
 
-# %% ../../nbs/api/methods/two_stage.ipynb #bbd4e4a9
+# %% ../../nbs/api/methods/two_stage.ipynb #a2159a34
 MISLAS = Recipe(
     "mislas",
     (

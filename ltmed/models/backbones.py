@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SmallBlock', 'SmallResNet', 'Backbone', 'create_backbone']
 
-# %% ../../nbs/api/models/backbones.ipynb #7fe09501
+# %% ../../nbs/api/models/backbones.ipynb #6f0c6b85
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from ..errors import LtmedError, unknown
 from .heads import find_head
 from ..presets import SMALL_BACKBONES
 
-# %% ../../nbs/api/models/backbones.ipynb #6f0c6b85
+# %% ../../nbs/api/models/backbones.ipynb #bf43dd2f
 class SmallBlock(nn.Module):
     """A residual block whose shortcut has no parameters: it subsamples and pads with zeros."""
 
@@ -49,7 +49,7 @@ class SmallResNet(nn.Module):
         """64 pooled features."""
         return self.blocks(relu(self.bn1(self.conv1(images)))).mean((2, 3))
 
-# %% ../../nbs/api/models/backbones.ipynb #bf43dd2f
+# %% ../../nbs/api/models/backbones.ipynb #93006a36
 class Backbone(NamedTuple):
     """A network that gives pooled features, and the normalisation that its weights expect."""
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['fresh_head']
 
-# %% ../../nbs/api/models/crt.ipynb #73384fc6
+# %% ../../nbs/api/models/crt.ipynb #5947acec
 from typing import Any
 
 from torch import nn
 
 from .heads import innermost
 
-# %% ../../nbs/api/models/crt.ipynb #5947acec
+# %% ../../nbs/api/models/crt.ipynb #076c71a8
 def fresh_head(previous: nn.Module) -> nn.Module:
     """The previous classifier with newly drawn weights."""
     head: Any = innermost(previous)

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['DisAlignHead']
 
-# %% ../../nbs/api/models/disalign.ipynb #3b56bb9f
+# %% ../../nbs/api/models/disalign.ipynb #7cac831e
 from torch import Tensor, nn
 
 from .heads import Head, class_rows
 
-# %% ../../nbs/api/models/disalign.ipynb #7cac831e
+# %% ../../nbs/api/models/disalign.ipynb #96bbf739
 class DisAlignHead(Head):
     """The previous head's logits with a gated scale and offset per class."""
 

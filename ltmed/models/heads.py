@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Head', 'class_rows', 'innermost', 'find_head', 'CosineHead', 'check_head']
 
-# %% ../../nbs/api/models/heads.ipynb #708d9591
+# %% ../../nbs/api/models/heads.ipynb #7dabd1ec
 import math
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.functional import linear, normalize
 
 from ..errors import LtmedError
 
-# %% ../../nbs/api/models/heads.ipynb #7dabd1ec
+# %% ../../nbs/api/models/heads.ipynb #09ec207a
 class Head(nn.Module):
     """A classifier that is more than a linear layer."""
 
@@ -44,7 +44,7 @@ def find_head(model: nn.Module) -> tuple[str, nn.Module]:
         raise LtmedError("The model has no classifier to retrain. Make its last layer an nn.Linear.")
     return heads[-1]
 
-# %% ../../nbs/api/models/heads.ipynb #7c473ed2
+# %% ../../nbs/api/models/heads.ipynb #5dc8f3c9
 class CosineHead(Head):
     """Scaled cosines between the features and the previous head's weights."""
 

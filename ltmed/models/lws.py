@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['ScaledHead']
 
-# %% ../../nbs/api/models/lws.ipynb #4ec34c86
+# %% ../../nbs/api/models/lws.ipynb #b7c1282f
 from torch import Tensor, nn
 
 from .heads import Head, class_rows
 
-# %% ../../nbs/api/models/lws.ipynb #b7c1282f
+# %% ../../nbs/api/models/lws.ipynb #bd2302fe
 class ScaledHead(Head):
     """The previous head's logits, each class's times a learnt scale."""
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['NearestMeanHead']
 
-# %% ../../nbs/api/models/ncm.ipynb #1f9ac2ca
+# %% ../../nbs/api/models/ncm.ipynb #22fa8754
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
 from .heads import Head, class_rows
 
-# %% ../../nbs/api/models/ncm.ipynb #22fa8754
+# %% ../../nbs/api/models/ncm.ipynb #bb865cf4
 class NearestMeanHead(Head):
     """Minus the squared distance to each class mean. Only the shape of the previous head is used."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_float', 'Encoder', 'classifier', 'rebuild_head']
 
-# %% ../../nbs/api/models/network.ipynb #e419a759
+# %% ../../nbs/api/models/network.ipynb #09773b68
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from torch.nn.functional import interpolate
 from .backbones import Backbone
 from ..recipe import Part
 
-# %% ../../nbs/api/models/network.ipynb #09773b68
+# %% ../../nbs/api/models/network.ipynb #f2e80297
 def to_float(pixels: Tensor) -> Tensor:
     """A uint8 batch with channels last as a float batch in [0, 1], with channels first."""
     return pixels.permute(0, 3, 1, 2) / 255
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
         with torch.autocast(images.device.type, self.precision):
             return self.backbone(images).float()
 
-# %% ../../nbs/api/models/network.ipynb #f2e80297
+# %% ../../nbs/api/models/network.ipynb #f09bb871
 def classifier(encoder: nn.Module, head: nn.Module) -> nn.Sequential:
     """The whole network."""
     return nn.Sequential(OrderedDict(encoder=encoder, head=head))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SmallMapConv', 'add_shortcuts', 'plain_state', 'for_inference']
 
-# %% ../../nbs/api/models/shortcuts.ipynb #1f7f707b
+# %% ../../nbs/api/models/shortcuts.ipynb #d334c36f
 from copy import deepcopy
 from itertools import product
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.utils import fuse_conv_bn_eval
 
-# %% ../../nbs/api/models/shortcuts.ipynb #d334c36f
+# %% ../../nbs/api/models/shortcuts.ipynb #b5d6f1af
 class SmallMapConv(nn.Module):
     """A 3 x 3 convolution, padded by 1, on a square map with a `side` of 1 or 2."""
 
@@ -51,7 +51,7 @@ class SmallMapConv(nn.Module):
         conv.weight.data[:, :, self.live, self.live] = self.weight.detach()
         return conv
 
-# %% ../../nbs/api/models/shortcuts.ipynb #4ceba878
+# %% ../../nbs/api/models/shortcuts.ipynb #bd6e4117
 def _is_resnet(network: nn.Module) -> bool:
     homes = ("timm.models.resnet", "torchvision.models.resnet", "ltmed.models.backbones")
     return type(network).__module__ in homes and type(network).__name__.endswith("ResNet")
@@ -102,7 +102,7 @@ def plain_state(network: nn.Module) -> dict[str, Tensor]:
         for name, tensor in state.items()
     }
 
-# %% ../../nbs/api/models/shortcuts.ipynb #6e0623d6
+# %% ../../nbs/api/models/shortcuts.ipynb #e5b799f1
 def for_inference(network: nn.Module) -> nn.Module:
     """A frozen copy in evaluation mode, with a ResNet's BatchNorm layers folded away."""
     network = deepcopy(network).eval()

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['TauNormHead']
 
-# %% ../../nbs/api/models/tau_norm.ipynb #ea61d207
+# %% ../../nbs/api/models/tau_norm.ipynb #7ac0fd1a
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .heads import Head, class_rows
 
-# %% ../../nbs/api/models/tau_norm.ipynb #7ac0fd1a
+# %% ../../nbs/api/models/tau_norm.ipynb #0f3097a1
 class TauNormHead(Head):
     """The previous head's weights, divided by their norms to the power `tau`."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report_fragment', 'report_page']
 
-# %% ../../nbs/api/report/page.ipynb #6072f5c2
+# %% ../../nbs/api/report/page.ipynb #6136a124
 import base64
 import io
 from typing import Any
@@ -18,7 +18,7 @@ from ..data.longtail import GROUP_NAMES, by_frequency
 from .plots import plot_confusion, plot_counts, plot_recalls, plot_scores, plot_weight_norms
 from ..study.record import Study
 
-# %% ../../nbs/api/report/page.ipynb #6136a124
+# %% ../../nbs/api/report/page.ipynb #609ea8d6
 _TEMPLATES = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
 _FRAGMENT = """\
 <div class="ltmed-report tex2jax_ignore mathjax_ignore">
@@ -98,7 +98,7 @@ _PAGE = """\
 </html>
 """
 
-# %% ../../nbs/api/report/page.ipynb #609ea8d6
+# %% ../../nbs/api/report/page.ipynb #28d84c84
 def _embedded(figure: Figure) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_counts', 'plot_scores', 'plot_recalls', 'confusion_percent', 'plot_confusion', 'plot_weight_norms']
 
-# %% ../../nbs/api/report/plots.ipynb #9992a49f
+# %% ../../nbs/api/report/plots.ipynb #4dc55842
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from ..data.longtail import GROUP_NAMES, by_frequency
 from ..study.record import SCORES, Study
 
-# %% ../../nbs/api/report/plots.ipynb #4dc55842
+# %% ../../nbs/api/report/plots.ipynb #5aaaf045
 _NAMED_CLASSES = 30
 _CONFUSION_CLASSES = 200
 _COLOURS = sns.color_palette("colorblind")
@@ -60,7 +60,7 @@ def _percent_grid(axes: Axes, values: np.ndarray, annotate: bool) -> None:
             in_layout=False,
         )
 
-# %% ../../nbs/api/report/plots.ipynb #5aaaf045
+# %% ../../nbs/api/report/plots.ipynb #a581bf84
 def plot_counts(study: Study) -> Figure:
     """Training images per class."""
     counts = _training_counts(study)
@@ -111,7 +111,7 @@ def plot_recalls(study: Study) -> Figure:
     axes.set_yticks(range(len(recalls)), recalls.index)
     return figure
 
-# %% ../../nbs/api/report/plots.ipynb #a581bf84
+# %% ../../nbs/api/report/plots.ipynb #815a3cf7
 def confusion_percent(study: Study, method: str) -> tuple[np.ndarray, np.ndarray]:
     """The 200 rarest classes or fewer, and what share of each one's test images went to each, over all seeds."""
     classes = by_frequency(_training_counts(study))[-_CONFUSION_CLASSES:]

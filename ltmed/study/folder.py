@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STUDIES', 'describe_study', 'default_folder', 'claim']
 
-# %% ../../nbs/api/study/folder.ipynb #5468bdbe
+# %% ../../nbs/api/study/folder.ipynb #f7bd6be9
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from ..recipe import Recipe
 from .record import STUDY_FORMAT
 from ..train.engine import Engine
 
-# %% ../../nbs/api/study/folder.ipynb #f7bd6be9
+# %% ../../nbs/api/study/folder.ipynb #4e11a0c1
 STUDIES = Path("ltmed-studies")
 
 
@@ -61,7 +61,7 @@ def describe_study(engine: Engine, recipes: Sequence[Recipe], seeds: list[int]) 
     }
     return json.loads(json.dumps(about))  # As it will be read back.
 
-# %% ../../nbs/api/study/folder.ipynb #4e11a0c1
+# %% ../../nbs/api/study/folder.ipynb #e8c035c4
 def _conflicts(folder: Path, wanted: dict[str, Any]) -> list[str]:
     if not (folder / "study.json").is_file():
         is_taken = folder.exists() and (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['study_key', 'stage_key']
 
-# %% ../../nbs/api/study/keys.ipynb #26a817b4
+# %% ../../nbs/api/study/keys.ipynb #68d73d84
 import hashlib
 import inspect
 import json
@@ -24,7 +24,7 @@ import ltmed
 from ..recipe import Stage
 from ..train.engine import Engine
 
-# %% ../../nbs/api/study/keys.ipynb #68d73d84
+# %% ../../nbs/api/study/keys.ipynb #6bf21b7b
 _TRAINING_CODE = [
     "augment.py",
     "mixing.py",
@@ -54,7 +54,7 @@ def study_key(engine: Engine) -> str:
             digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()
 
-# %% ../../nbs/api/study/keys.ipynb #437e0e95
+# %% ../../nbs/api/study/keys.ipynb #8a66786a
 def _names_in(code: CodeType) -> list[str]:
     return [
         *code.co_names,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STUDY_FORMAT', 'SCORES', 'run_folder', 'Study', 'load_study']
 
-# %% ../../nbs/api/study/record.ipynb #8deb47db
+# %% ../../nbs/api/study/record.ipynb #ecd71a60
 import re
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from ..evaluate.metrics import all_scores, class_recalls
 from ..files import read_json, read_versioned
 from ..train.result import StageResult
 
-# %% ../../nbs/api/study/record.ipynb #ecd71a60
+# %% ../../nbs/api/study/record.ipynb #17e8637c
 STUDY_FORMAT = 1
 SCORES = [*GROUP_NAMES, "avg"]
 

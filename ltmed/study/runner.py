@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'plan', 'Runner']
 
-# %% ../../nbs/api/study/runner.ipynb #c062fca6
+# %% ../../nbs/api/study/runner.ipynb #03aebac5
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,7 @@ from ..train.checkpoint import HELD_OUT
 from ..train.engine import Engine
 from ..train.result import StageResult
 
-# %% ../../nbs/api/study/runner.ipynb #03aebac5
+# %% ../../nbs/api/study/runner.ipynb #ca99400b
 class Run(NamedTuple):
     """One method with one seed, and the key of each of its stages."""
 
@@ -48,7 +48,7 @@ def plan(root_key: str, recipes: Sequence[Recipe], seeds: Sequence[int]) -> list
             families.setdefault(keys[1], []).append(Run(recipe, seed, keys[1:]))
     return [run for family in families.values() for run in family]
 
-# %% ../../nbs/api/study/runner.ipynb #ca99400b
+# %% ../../nbs/api/study/runner.ipynb #0fbab902
 def _history(stages: Sequence[StageResult], classes: Sequence[str]) -> pd.DataFrame:
     rows = []
     for number, stage in enumerate(stages, start=1):
@@ -75,7 +75,7 @@ def _record(engine: Engine, folder: Path, stages: Sequence[StageResult]) -> None
         draft.write_bytes(save(tensors | {"class_weights": class_rows(head).detach()}))
     write_text(folder / "history.csv", csv_text(_history(stages, data.classes)))
 
-# %% ../../nbs/api/study/runner.ipynb #0fbab902
+# %% ../../nbs/api/study/runner.ipynb #be1b9495
 def _step_cost(stage: Stage) -> int:
     """The rough cost of a step, so that the time remaining holds across kinds of stage."""
     return 40 if stage.trains == "network" else 10 if stage.mixing else 2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAXIMUM_VIEWS', 'Engine']
 
-# %% ../../nbs/api/train/engine.ipynb #63454bd3
+# %% ../../nbs/api/train/engine.ipynb #46c62935
 import time
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -35,7 +35,7 @@ from .learner import train_stage
 from .loader import BatchLoader, ImageStore
 from .result import StageResult
 
-# %% ../../nbs/api/train/engine.ipynb #46c62935
+# %% ../../nbs/api/train/engine.ipynb #b9507913
 MAXIMUM_VIEWS = 4
 _SEEDS_APART = 1000  # Room for a seed's stages and views.
 

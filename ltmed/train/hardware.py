@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'choose_device', 'resolve_hardware', 'repeatable', 'keep_freed_memory']
 
-# %% ../../nbs/api/train/hardware.ipynb #d5e8e180
+# %% ../../nbs/api/train/hardware.ipynb #056ca29c
 import ctypes
 import os
 import platform
@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..errors import LtmedError, unknown
 from ..presets import Settings
 
-# %% ../../nbs/api/train/hardware.ipynb #056ca29c
+# %% ../../nbs/api/train/hardware.ipynb #a328da31
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -52,7 +52,7 @@ def resolve_hardware(settings: Settings) -> Settings:
         raise LtmedError("Precision fp16 needs a CUDA device. Choose auto, bf16 or fp32.")
     return replace(settings, device=str(device), precision=precision)
 
-# %% ../../nbs/api/train/hardware.ipynb #927391b6
+# %% ../../nbs/api/train/hardware.ipynb #9641d0bc
 @contextmanager
 def repeatable(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch for the enclosed code alone."""
@@ -76,7 +76,7 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # Fused attention sums gradients in any order.
         yield
 
-# %% ../../nbs/api/train/hardware.ipynb #0333d9ef
+# %% ../../nbs/api/train/hardware.ipynb #1fdd0672
 def keep_freed_memory() -> None:
     """Let glibc reuse the memory of one step's activations in the next."""
     if platform.libc_ver()[0] == "glibc":

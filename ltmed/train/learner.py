@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_stage']
 
-# %% ../../nbs/api/train/learner.ipynb #8c37ed02
+# %% ../../nbs/api/train/learner.ipynb #f5813eec
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -22,7 +22,7 @@ from ..presets import Settings
 from ..recipe import Stage
 from .loader import BatchLoader
 
-# %% ../../nbs/api/train/learner.ipynb #f5813eec
+# %% ../../nbs/api/train/learner.ipynb #320c345d
 class _Step(Callback):
     """Follow the schedule, and scale the loss so that fp16 gradients do not vanish."""
 
@@ -75,7 +75,7 @@ class _TrainingLearner(Learner):
     def _do_epoch_validate(self) -> None:
         pass
 
-# %% ../../nbs/api/train/learner.ipynb #320c345d
+# %% ../../nbs/api/train/learner.ipynb #9d137494
 def train_stage(
     model: nn.Module,
     loader: BatchLoader,

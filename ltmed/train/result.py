@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StageResult']
 
-# %% ../../nbs/api/train/result.ipynb #220df541
+# %% ../../nbs/api/train/result.ipynb #c87ce6a0
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..errors import LtmedError
 from ..files import atomic, read_json, write_json
 
-# %% ../../nbs/api/train/result.ipynb #c87ce6a0
+# %% ../../nbs/api/train/result.ipynb #cfa188fc
 class StageResult:
     """A finished stage's folder, which is named by its key."""
 
