@@ -6,8 +6,6 @@ format:
     theme: cosmo
     toc: true
     html-math-method: mathml
-    keep-md: false
-  commonmark: default
 
 website:
   navbar:
