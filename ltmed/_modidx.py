@@ -207,6 +207,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'ltmed.deploy.model.Model.save': ('api/deploy/model.html#model.save', 'ltmed/deploy/model.py'),
                                     'ltmed.deploy.model.Model.to': ('api/deploy/model.html#model.to', 'ltmed/deploy/model.py'),
                                     'ltmed.deploy.model._each_image': ('api/deploy/model.html#_each_image', 'ltmed/deploy/model.py'),
+                                    'ltmed.deploy.model._images_below': ('api/deploy/model.html#_images_below', 'ltmed/deploy/model.py'),
                                     'ltmed.deploy.model.load_model': ('api/deploy/model.html#load_model', 'ltmed/deploy/model.py')},
             'ltmed.errors': { 'ltmed.errors.LtmedError': ('api/errors.html#ltmederror', 'ltmed/errors.py'),
                               'ltmed.errors.TrainingDiverged': ('api/errors.html#trainingdiverged', 'ltmed/errors.py'),

@@ -7,6 +7,7 @@ __all__ = ['main']
 
 # %% ../nbs/api/cli.ipynb #21162b68
 import argparse
+import io
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -134,6 +135,8 @@ def main(words: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     words = list(sys.argv[1:] if words is None else words)
     parser, commands = _parsers()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class name must not crash a console that cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if not words or words[0] in ("-h", "--help"):
             parser.print_help()

@@ -123,7 +123,7 @@ def read_config(path: str | Path | None = None, section: str | None = None) -> d
         parser.read_file(lines, str(file))
         sections = {name.strip().lower(): parser[name] for name in parser.sections()}
         wanted = (section or "ltmed").lower()
-        if wanted not in sections and (path or section or sections):
+        if wanted not in sections and (section or sections):
             raise LtmedError(f"There is no section [{wanted}]. The file has: {some(list(sections)) or None}.")
         values = {
             name.replace("-", "_"): value.strip("\"'") or None

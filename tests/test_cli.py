@@ -1,5 +1,6 @@
 """The commands and settings.ini."""
 
+import io
 import json
 import re
 import subprocess
@@ -115,3 +116,20 @@ def test_a_settings_file_that_would_be_misread_is_refused(text):
     Path("settings.ini").write_text(text)
     with pytest.raises(ltmed.LtmedError, match="In settings.ini"):
         read_config()
+
+
+def test_an_empty_settings_file_sets_nothing():
+    Path("empty.ini").touch()
+    assert read_config("empty.ini") == {}
+
+
+def test_predict_names_the_files_that_it_skips(study, tmp_path):
+    (write_folder(tmp_path / "new", {"x": 2}) / "scan.dcm").touch()
+    with pytest.warns(UserWarning, match="scan.dcm"):
+        assert len(study.model().predict("new")) == 2
+
+
+def test_a_class_name_that_the_console_cannot_show(tmp_path, monkeypatch):
+    write_folder(tmp_path / "scans", {"n\u00e6vus": 10, "other": 10})
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+    assert main(["inspect", "scans"]) == 0 and rb"n\xe6vus" in sys.stdout.buffer.getvalue()

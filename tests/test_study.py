@@ -23,7 +23,7 @@ import ltmed
 from ltmed import LtmedError, Part, Recipe, Stage
 from ltmed.losses.cross_entropy import CrossEntropy
 from ltmed.methods.registry import METHODS
-from ltmed.report.plots import confusion_percent, plot_counts
+from ltmed.report.plots import confusion_percent, plot_confusion, plot_counts
 from ltmed.study.keys import stage_key
 from ltmed.train.engine import Engine
 
@@ -313,3 +313,12 @@ def test_a_study_inside_the_data_folder_is_not_taken_for_a_class(tmp_path, train
     for out in (None, "mine", None):
         assert ltmed.compare(".", "erm", 1, out=out, **TINY).classes == ["a", "b"]
     assert len(trained) == 2
+
+
+@pytest.mark.parametrize("methods", [["erm"], ["erm", "crt", "gcl"]])
+def test_long_class_names_stay_inside_the_confusion_figure(methods, study):
+    study = ltmed.load_study(study.folder)
+    study.classes = [f"actinic keratoses and carcinoma {number}" for number in range(4)]
+    figure = plot_confusion(study, methods)
+    drawn = figure.get_tightbbox()
+    assert min(drawn.x0, drawn.y0) >= 0 and drawn.x1 <= figure.get_figwidth() and drawn.y1 <= figure.get_figheight()

@@ -7,6 +7,7 @@ __all__ = ['MODEL_FORMAT', 'Model', 'load_model']
 
 # %% ../../nbs/api/deploy/model.ipynb #ca85c204
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from ..data.images import IMAGE_SUFFIXES, files_below, read_image, to_square
 from ..data.store import in_threads
-from ..errors import LtmedError, look_up
+from ..errors import LtmedError, look_up, some
 from ..files import atomic, read_versioned, write_json
 from ..models.backbones import Backbone, create_backbone
 from ..models.network import Encoder, classifier, rebuild_head, to_float
@@ -31,14 +32,22 @@ MODEL_FORMAT = 1
 _Input = str | Path | np.ndarray
 
 
+def _images_below(folder: Path) -> list[Path]:
+    files = list(files_below(folder))
+    if others := [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]:
+        warnings.warn(
+            f"{len(others):,} files are in no format that ltmed reads, and get no prediction: {some(others)}.",
+            stacklevel=1,
+        )
+    return [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
 def _each_image(inputs: _Input | Sequence[_Input]) -> Iterator[Path | np.ndarray]:
     if isinstance(inputs, str | Path):
         path = Path(inputs).expanduser()
         if not path.exists():
             raise LtmedError(f"There is no file or folder {path}. Check the path.")
-        yield from (
-            (file for file in files_below(path) if file.suffix.lower() in IMAGE_SUFFIXES) if path.is_dir() else [path]
-        )
+        yield from _images_below(path) if path.is_dir() else [path]
     elif isinstance(inputs, np.ndarray) and inputs.dtype.kind not in "OU":
         is_one = inputs.ndim == 2 or (inputs.ndim == 3 and inputs.shape[2] <= 4)
         batch = inputs[None] if is_one else inputs

@@ -129,12 +129,12 @@ def confusion_percent(study: Study, method: str) -> tuple[np.ndarray, np.ndarray
 def plot_confusion(study: Study, methods: Sequence[str]) -> Figure:
     """Confusion matrices, two to a row."""
     rows = math.ceil(len(methods) / 2)
-    figure = Figure(figsize=(9 if len(methods) > 1 else 5.2, 1 + 3.3 * rows))
+    figure = Figure(figsize=(9 if len(methods) > 1 else 5.5, 1.35 + 3.3 * rows))
     # Fixed margins: measuring every label of every matrix would take most of a report's time.
     margins = {
-        "left": 1.7 / figure.get_figwidth(),
+        "left": 1.95 / figure.get_figwidth(),
         "right": 0.98,
-        "bottom": 1.3 / figure.get_figheight(),
+        "bottom": 1.55 / figure.get_figheight(),
         "top": 1 - 0.3 / figure.get_figheight(),
     }
     grid = figure.add_gridspec(rows, min(2, len(methods)), wspace=0.05, hspace=0.13, **margins)
