@@ -67,10 +67,6 @@ class RunRecipe(SlotCallback):
         if set(model.parameters()) != before:
             _rebuild_optimizer(self.learn)
 
-    def _stages(self) -> tuple[Stage, ...]:
-        # lr_find sweeps the rate of the first stage.
-        return self.recipe.stages[:1] if hasattr(self.learn, "lr_finder") else self.recipe.stages
-
     def before_fit(self) -> None:
         """Give `lr_find` the head before it saves the weights that it will restore."""
         super().before_fit()
@@ -78,8 +74,9 @@ class RunRecipe(SlotCallback):
             self._install(head)
 
     def start(self, labels: Tensor, class_counts: Tensor) -> None:
-        stages, epochs = self._stages(), self.learn.n_epoch
-        boundary = epochs
+        # lr_find sweeps the rate of the first stage.
+        stages = self.recipe.stages[:1] if hasattr(self.learn, "lr_finder") else self.recipe.stages
+        boundary = epochs = self.learn.n_epoch
         if len(stages) == 2:
             second = max(1, epochs // 5) if self.head_epochs is None else self.head_epochs
             if not 1 <= second <= epochs:

@@ -17,9 +17,13 @@ from .store import in_threads
 from ..errors import LtmedError, some
 
 # %% ../../nbs/api/data/folders.ipynb #d6f6355e
+def _split_named(folder_name: str) -> str:
+    return SPLIT_SPELLINGS.get(folder_name.strip().lower(), "")
+
+
 def _split_folders(root: Path) -> dict[Path, str]:
     folders = [path for path in visible_entries(root) if path.is_dir()]
-    splits = {path: SPLIT_SPELLINGS.get(path.name.strip().lower(), "") for path in folders}
+    splits = {path: _split_named(path.name) for path in folders}
     if "train" not in splits.values():
         return {root: ""}
     if strays := [path.name for path, split in splits.items() if not split]:
@@ -47,7 +51,7 @@ def read_folder(root: Path) -> Source:
             if not below or path.suffix.lower() not in IMAGE_SUFFIXES:
                 skipped.append(name)
                 continue
-            inner_split = "" if split else SPLIT_SPELLINGS.get(below[0].strip().lower(), "")
+            inner_split = "" if split else _split_named(below[0])
             below = below[1:] if inner_split else below
             found.append((path, name, label_of[label], split or inner_split, below[0] if len(below) > 1 else None))
 

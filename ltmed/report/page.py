@@ -120,7 +120,7 @@ def _class_rows(study: Study) -> list[list[Any]]:
 
 def report_fragment(study: Study) -> str:
     """The report, for embedding."""
-    about, finished = study.about, list(study.recalls().index)
+    about, finished = study.about, study.finished_methods
     leading = list(dict.fromkeys([study.winner, *(["erm"] if "erm" in finished else [])]))
     others = [method for method in finished if method not in leading]
     figures = {

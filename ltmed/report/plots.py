@@ -31,10 +31,6 @@ def _training_counts(study: Study) -> np.ndarray:
     return np.array(study.about["data"]["counts"]["train"])
 
 
-def _finished(study: Study) -> list[str]:
-    return [method for method in study.ranking.index if study.seeds(method)]
-
-
 def _name_classes(axis: Axis, study: Study, classes: np.ndarray) -> None:
     if len(classes) > _NAMED_CLASSES:
         axis.set_label_text("class rank")
@@ -82,7 +78,7 @@ def plot_counts(study: Study) -> Figure:
 
 def plot_scores(study: Study) -> Figure:
     """Each method's test scores: a dot per seed, and a bar at their mean."""
-    methods = _finished(study)
+    methods = study.finished_methods
     figure = Figure(figsize=(9, 1.2 + 0.26 * len(methods)), layout="constrained")
     runs = study.results[study.results["error"] == ""]
     for axes, score, colour in zip(figure.subplots(1, 4, sharey=True), SCORES, [*_COLOURS[:3], "#555555"], strict=True):
@@ -157,7 +153,7 @@ def plot_confusion(study: Study, methods: Sequence[str]) -> Figure:
 
 def plot_weight_norms(study: Study) -> Figure:
     """The length of each class's weight vector, relative to the mean length, against its training count."""
-    methods, counts = _finished(study), _training_counts(study)
+    methods, counts = study.finished_methods, _training_counts(study)
     order, columns = by_frequency(counts), min(5, len(methods))
     rows = math.ceil(len(methods) / columns)
     figure = Figure(figsize=(min(9, 1 + 3 * columns), 0.7 + 1.6 * rows), layout="constrained")

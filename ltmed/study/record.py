@@ -109,14 +109,18 @@ class Study:
             raise LtmedError(f"Every run failed. {self.results['error'].iloc[0]}")
         return self.ranking.index[0]
 
+    @property
+    def finished_methods(self) -> list[str]:
+        """The methods with at least one finished run, in the order of the ranking."""
+        return [method for method in self.ranking.index if self.seeds(method)]
+
     def recalls(self) -> pd.DataFrame:
         """Each method's test recall for each class, as a mean over seeds."""
         means = {
             method: np.mean(
                 [class_recalls(*self.outcome(method, seed), len(self.classes)) for seed in self.seeds(method)], axis=0
             )
-            for method in self.ranking.index
-            if self.seeds(method)
+            for method in self.finished_methods
         }
         return pd.DataFrame(means, index=self.classes).T
 
