@@ -21,6 +21,7 @@ website:
       - section: Tutorials
         contents:
           - tutorials/compare.ipynb
+          - tutorials/report.ipynb
           - tutorials/own_data.ipynb
           - tutorials/multi_label.ipynb
           - tutorials/deploy.ipynb
@@ -93,6 +94,7 @@ website:
               - api/schemes/contrastive.ipynb
               - api/schemes/supervised_contrastive.ipynb
       - results.ipynb
+      - trust.ipynb
       - speed.ipynb
       - section: Reference
         contents:
@@ -129,7 +131,8 @@ website:
             contents: api/train/*.ipynb
           - section: Studies
             contents: api/study/*.ipynb
-          - api/evaluate/metrics.ipynb
+          - section: Evaluation
+            contents: api/evaluate/*.ipynb
           - section: Reports
             contents: api/report/*.ipynb
           - section: Deployment

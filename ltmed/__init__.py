@@ -16,12 +16,21 @@ if TYPE_CHECKING:
     from ltmed.data.load import load_data as load_data
     from ltmed.deploy.model import load_model as load_model
     from ltmed.errors import LtmedError as LtmedError
+    from ltmed.evaluate.cohort import score_predictions as score_predictions
+    from ltmed.evaluate.comparison import compare_predictions as compare_predictions
     from ltmed.methods.registry import register as register
     from ltmed.recipe import Part as Part
     from ltmed.recipe import Recipe as Recipe
     from ltmed.recipe import Stage as Stage
+    from ltmed.report.explorers import explore_adjustment as explore_adjustment
+    from ltmed.report.explorers import explore_costs as explore_costs
+    from ltmed.report.explorers import explore_samplers as explore_samplers
+    from ltmed.report.export import save_figure as save_figure
+    from ltmed.report.export import save_table as save_table
     from ltmed.report.inspection import inspect as inspect
+    from ltmed.report.mistakes import explore_mistakes as explore_mistakes
     from ltmed.study.record import load_study as load_study
+    from ltmed.study.record import rank_studies as rank_studies
     from ltmed.workflow import compare as compare
     from ltmed.workflow import fit as fit
 
@@ -35,13 +44,22 @@ _HOMES = {
     "Recipe": "recipe",
     "Stage": "recipe",
     "compare": "workflow",
+    "compare_predictions": "evaluate.comparison",
+    "explore_adjustment": "report.explorers",
+    "explore_costs": "report.explorers",
+    "explore_mistakes": "report.mistakes",
+    "explore_samplers": "report.explorers",
     "fit": "workflow",
     "inspect": "report.inspection",
     "load_data": "data.load",
     "load_model": "deploy.model",
     "load_study": "study.record",
+    "rank_studies": "study.record",
     "read_image": "data.images",
     "register": "methods.registry",
+    "save_figure": "report.export",
+    "save_table": "report.export",
+    "score_predictions": "evaluate.cohort",
 }
 
 

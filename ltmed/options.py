@@ -95,6 +95,7 @@ DATA_OPTIONS = {
     "drop_unusable": Option(_switch, "leave out images that are missing, unreadable or labelled in two ways"),
     "unlabelled": Option(_text, "a folder of images without labels, or leftover for those that a cut removed"),
     "hierarchy": Option(_data, "a table of class and parent, for hkgl and rskd"),
+    "hold_out": Option(_columns, "classes to keep out of training, to see whether they are noticed as unknown"),
     "split_lists": Option(_text, "your copy of the MONICA benchmark's split lists"),
     "size": _SIZE,
 }

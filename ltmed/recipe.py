@@ -260,6 +260,11 @@ class Stage:
         """Whether its scheme trains on unlabelled images."""
         return self.scheme is not None and getattr(self.scheme.factory(), "needs_unlabelled", False)
 
+    @property
+    def needs_images(self) -> bool:
+        """Whether cached features would not do, even with a frozen backbone."""
+        return bool(self.mixing or self.augment or self.needs_unlabelled)
+
     def switch(self) -> float:
         """The share of the stage after which all that is deferred has begun."""
         starts = [part.option_defaults().get("start") for part in self.parts().values()]

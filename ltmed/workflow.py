@@ -28,8 +28,9 @@ from .presets import Settings, default_preset, make_settings
 from .recipe import Recipe
 from .study.checks import check_recipe
 from .study.folder import STUDIES, claim, default_folder, describe_study
-from .study.record import Study, fold_numbers
+from .study.record import Study
 from .study.runner import Runner
+from .study.runs import fold_numbers
 from .train.engine import Engine
 from .train.hardware import choose_device, resolve_hardware
 
@@ -88,9 +89,13 @@ def run_comparison(data: ImageData, options: Mapping[str, Any], progress: bool =
     options = {"methods": ["core"], **options, "seeds": list(range(options.get("seeds", 3)))}
     with _trained(data, options, progress) as study:
         write_text(study.folder / "results.csv", csv_text(study.results.round(4)))
+        if study.finished_methods:
+            write_text(study.folder / "comparison.csv", csv_text(study.comparison.reset_index().round(6)))
         if study.exported:
             study.model().save(study.folder / "model")
         write_text(study.folder / "report.html", report_page(study))
+        if data.held_out:
+            write_text(study.folder / "ood.csv", csv_text(study.ood(data=data).reset_index().round(2)))
     return study
 
 
@@ -136,8 +141,7 @@ def fit(
         raise LtmedError(f"The seed must be a whole number from 0 to {2**32 - 1:,}, not {seed!r}.")
     if len(recipes) > 1:
         raise LtmedError(f"fit trains one method. Use compare for {method!r}.")
-    # Without a record to keep, no test image is scored, and only a later stage can need the training features.
-    splits = SPLITS if out else ("train", "val") if len(recipes[0].stages) > 1 else ("val",)
+    splits = SPLITS if out else ("train", "val")  # Without a record to keep, no test image is scored.
     data, options = _with_data(data, options, TRAINING_OPTIONS, config)
     with TemporaryDirectory() as scratch:
         where = {"out": out or scratch, "share": out is None, "seeds": [int(seed)], "methods": recipes}

@@ -75,6 +75,7 @@ class Source:
     findings: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
     grouped_by: list[str] = field(default_factory=list)  # Where the subjects come from.
+    details: pd.DataFrame | None = None  # The label table's own columns. They are never stored.
 
     @property
     def labels(self) -> np.ndarray:
@@ -92,7 +93,11 @@ class Source:
         """The images at the positions `rows`."""
         images = self.images[rows] if isinstance(self.images, np.ndarray) else [self.images[row] for row in rows]
         findings = None if self.findings is None else self.findings[rows]
-        return replace(self, table=self.table.iloc[rows].reset_index(drop=True), images=images, findings=findings)
+        table, details = (
+            self.table.iloc[rows].reset_index(drop=True),
+            None if self.details is None else self.details.iloc[rows],
+        )
+        return replace(self, table=table, images=images, findings=findings, details=details)
 
     def pixels(self, row: int) -> np.ndarray:
         """One image at its own size."""
@@ -120,6 +125,7 @@ class ImageData:
     leftover: Sequence[int] = ()  # Rows of `source` that the cut removed from training.
     unlabelled: Source | None = None  # `source` itself stands for its leftover rows.
     hierarchy: np.ndarray | None = None
+    held_out: Source | None = None  # Images of classes that take no part.
 
     def pool(self) -> tuple[Source, list[int]]:
         """The source of the unlabelled images, and their rows."""

@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .arrange import arrange
@@ -17,7 +18,7 @@ from .audit import read_files
 from .catalogue import CATALOGUE, HAS_SPLIT_LISTS, SIZED
 from .catalogue.medmnist import MEDMNIST, PUBLISHED_FILES, read_medmnist
 from .catalogue.published import Request, data_folder
-from .classes import merge_spellings
+from .classes import merge_spellings, plain
 from .dataloaders import read_dataloaders
 from .dataset import ImageData, Problem, Source
 from .folders import read_folder
@@ -28,7 +29,7 @@ from .tables.matching import FileIndex
 from .tables.reader import TableOptions, read_table
 from .tables.sheets import TABLE_SUFFIXES
 from .unlabelled import read_unlabelled
-from ..errors import LtmedError, unknown
+from ..errors import LtmedError, look_up, some, unknown
 from ..options import DATA_OPTIONS, with_config
 from ..presets import PRESETS
 
@@ -118,6 +119,25 @@ def _with_pool(data: ImageData, unlabelled: str, size: int, drop_unusable: bool)
     return data
 
 
+def _hold_out(source: Source, names: str | list[str]) -> tuple[Source, Source]:
+    """`source` without the named classes, and their images."""
+    if source.labels.ndim == 2:
+        raise LtmedError("Classes can be held out only with one label per image. Leave out --hold-out.")
+    by_name = {plain(name): label for label, name in enumerate(source.classes)}
+    if isinstance(names, str):
+        names = [names] if plain(names) in by_name else names.split(",")
+    is_out = np.isin(range(len(by_name)), [look_up("class", plain(name), by_name) for name in names])
+    if is_out.all():
+        raise LtmedError("Every class is held out. Leave two or more to train on.")
+    classes, rows = np.array(source.classes, dtype=object), is_out[source.labels]
+    kept = source.select(np.flatnonzero(~rows))
+    kept = kept.labelled(classes[~is_out].tolist(), ((~is_out).cumsum() - 1)[kept.labels])
+    # Published group ends count the classes that are now missing.
+    kept.protocol = kept.protocol and replace(kept.protocol, group_ends=None)
+    kept.notes = [*kept.notes, f"{rows.sum():,} images of {some(classes[is_out].tolist())} are held out as unknown."]
+    return kept, source.select(np.flatnonzero(rows))
+
+
 def examine_data(
     data: Any = "phantom",
     labels: Any = None,
@@ -130,6 +150,7 @@ def examine_data(
     size: int | None = None,
     unlabelled: str | None = None,
     hierarchy: Any = None,
+    hold_out: str | list[str] | None = None,
     **table_options: Any,
 ) -> ImageData:
     """The data with all its problems listed, blocking ones included. Options are already checked."""
@@ -144,8 +165,9 @@ def examine_data(
         source = read_files(source, size, not is_off(options.group_column))
     problems = [_settled(problem, drop_unusable) for problem in source.problems + problems]
     source = replace(source, problems=problems, notes=source.notes + _grouping_notes(source))
-    result = arrange(source, ratio, flips, drop_overlap)
-    result.hierarchy = None if hierarchy is None else read_hierarchy(hierarchy, classes)
+    source, held_out = _hold_out(source, hold_out) if hold_out else (source, None)
+    result = replace(arrange(source, ratio, flips, drop_overlap), held_out=held_out)
+    result.hierarchy = None if hierarchy is None else read_hierarchy(hierarchy, source.classes)
     return _with_pool(result, unlabelled, size, drop_unusable) if unlabelled else result
 
 # %% ../../nbs/api/data/load.ipynb #a1020bce

@@ -6,10 +6,10 @@
 __all__ = ['model_card']
 
 # %% ../../nbs/api/deploy/card.ipynb #376de249
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from ..files import markdown_table, markdown_text
 from ..models.network import holds_images
 from ..targets import MULTI_LABEL
 
@@ -17,21 +17,10 @@ from ..targets import MULTI_LABEL
 _FEW_IMAGES = 20
 
 
-def _as_text(text: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|$&#~!])", r"\\\1", " ".join(str(text).split()))
-
-
-def _table(columns: Mapping[str, Sequence[object]]) -> list[str]:
-    rows = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]
-    return [
-        "| " + " | ".join("not measured" if cell is None else _as_text(cell) for cell in row) + " |" for row in rows
-    ]
-
-
 def _results(about: Mapping[str, Any]) -> list[str]:
     columns, evidence = {"class": about["classes"], "training images": about["training_counts"]}, about["evaluation"]
     if evidence is None:
-        return ["No results were stored with this model.", "", *_table(columns)]
+        return ["No results were stored with this model.", "", *markdown_table(columns)]
     word = "test" if evidence["split"] == "test" else "validation"
     columns |= {f"{word} images": evidence["counts"], **evidence["scores"]}
     if about["task"] == MULTI_LABEL:
@@ -41,7 +30,36 @@ def _results(about: Mapping[str, Any]) -> list[str]:
         text += " Those images also chose the checkpoint, so the scores are too good. No test image was scored."
     if evidence["folds"] > 1:
         text += f" They pool {evidence['folds']} models of a cross-validation, of which this is the first."
-    return [text, "", *_table(columns)]
+    return [text, "", *markdown_table(columns)]
+
+
+def _in_the_clinic(about: Mapping[str, Any]) -> list[str]:
+    if not about["calibration"]:
+        return []
+    text = (
+        "By default, probabilities are not calibrated. On average they fit the assumed prevalence below, in percent. "
+        "Given a `prevalence`, `predict` calibrates them for it, with a temperature of "
+        f"{about['calibration']['temperature']:.2f}. The table also gives the share of each class's scored images that "
+        "`flag_unfamiliar` wrongly flags."
+    )
+    columns = {
+        "class": about["classes"],
+        "assumed prevalence": [f"{100 * one:.3g}" for one in about["assumed_prevalence"]],
+    }
+    columns["flagged"] = about["detector"]["flagged"]
+    if sets := about["sets"]:
+        text += (
+            f" Prediction sets are calibrated on {sets['origin']}. Above its highest coverage, a class is in every set."
+        )
+        levels = [
+            [level for level, cuts in sets["thresholds"].items() if cuts[label]]
+            for label in range(len(sets["patients"]))
+        ]
+        columns |= {
+            "calibration patients": sets["patients"],
+            "highest coverage": [max(one, default="none") for one in levels],
+        }
+    return ["## In a clinic", "", text, "", *markdown_table(columns), ""]
 
 
 def _limits(about: Mapping[str, Any]) -> list[str]:
@@ -52,12 +70,12 @@ def _limits(about: Mapping[str, Any]) -> list[str]:
         "It was trained on generated images, and says nothing about patients." * about["generated_data"],
         "It holds features and labels of each training image. Protect it like the data." * holds_images(about["heads"]),
         "It was scored only on images of the collection that it was trained on. Other sites and devices may differ.",
-        "It gives an answer for any image, also for one that shows none of its classes.",
-        "Its probabilities are not calibrated, and rebalancing methods overstate rare classes.",
+        "It gives an answer for any image, also for one that shows none of its classes. No flag catches them all.",
+        "Its probabilities are not calibrated." * (not about["calibration"]),
         f"These have under {_FEW_IMAGES} scored images, so their scores are rough: {', '.join(thin)}." * bool(thin),
         *evidence["notes"],
     ]
-    return [f"- {_as_text(limit)}" for limit in limits if limit]
+    return [f"- {markdown_text(limit)}" for limit in limits if limit]
 
 
 def model_card(about: Mapping[str, Any]) -> str:
@@ -66,8 +84,8 @@ def model_card(about: Mapping[str, Any]) -> str:
     lines = [
         "# Model card",
         "",
-        f"A {about['task']} classifier of {len(about['classes'])} classes: {_as_text(about['backbone'])}, trained with "
-        f"{_as_text(about['method'])} (seed {about['seed']}) by ltmed {about['ltmed_version']}.",
+        f"A {about['task']} classifier of {len(about['classes'])} classes: {markdown_text(about['backbone'])}, "
+        f"trained with {markdown_text(about['method'])} (seed {about['seed']}) by ltmed {about['ltmed_version']}.",
         "",
         f"An image is fitted into a black square of {steps['stored_side']} px, in "
         f"{'grey' if steps['channels'] == 1 else 'colour'}, and seen at {steps['size']} px.",
@@ -76,6 +94,7 @@ def model_card(about: Mapping[str, Any]) -> str:
         "",
         *_results(about),
         "",
+        *_in_the_clinic(about),
         "## Limits and data",
         "",
         *_limits(about),

@@ -7,10 +7,10 @@ __all__ = ['MODEL_FORMAT', 'Model', 'load_model']
 
 # %% ../../nbs/api/deploy/model.ipynb #ca85c204
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -20,10 +20,13 @@ from torch import Tensor, nn
 
 from ..data.cache import in_threads
 from ..data.images import FORMATS, open_picture, to_square
+from .answers import Answers, describe_sets, stored
 from .card import model_card
 from .inputs import Input, each_image
 from .onnx import export_onnx
 from ..errors import LtmedError, look_up
+from ..evaluate.novelty import VirtualLogit
+from ..evaluate.probabilities import chances
 from ..files import atomic, read_versioned, write_json, write_text
 from ..models.backbones import Backbone, create_backbone
 from ..models.network import Encoder, classifier, evaluation_batch, rebuild_body, rebuild_head, to_float
@@ -31,8 +34,12 @@ from ..models.shortcuts import add_shortcuts, for_inference
 from ..recipe import PARTS
 from ..targets import MULTI_LABEL, SINGLE_LABEL
 
-# %% ../../nbs/api/deploy/model.ipynb #1932aaa6
-MODEL_FORMAT = 2
+# %% ../../nbs/api/deploy/model.ipynb #23045106
+if TYPE_CHECKING:
+    from ltmed.evaluate.cohort import Evaluation
+
+# %% ../../nbs/api/deploy/model.ipynb #be56f474
+MODEL_FORMAT = 3
 
 
 class Model:
@@ -46,6 +53,8 @@ class Model:
             for part in parts:
                 look_up(slot, part["name"], PARTS[slot])
         self.network = self._network(with_shortcuts=True)
+        parts = (self.weights[f"detector.{name}"].numpy() for name in VirtualLogit._fields)
+        self._detector = VirtualLogit(*parts) if description["detector"] else None
 
     def _network(self, with_shortcuts: bool) -> nn.Sequential:
         description, preprocessing = self.description, self.description["preprocessing"]
@@ -53,7 +62,8 @@ class Model:
             module = create_backbone(description["backbone"], preprocessing["size"], pretrained=False).module
             module = rebuild_body(description["bodies"], module, preprocessing["size"])
             head = rebuild_head(description["heads"], description["features"], len(self.classes))
-        nn.ModuleDict({"backbone": module, "head": head}).load_state_dict(self.weights, assign=True)
+        weights = {name: tensor for name, tensor in self.weights.items() if not name.startswith("detector.")}
+        nn.ModuleDict({"backbone": module, "head": head}).load_state_dict(weights, assign=True)
         if with_shortcuts:
             add_shortcuts(module, preprocessing["size"])
             module = for_inference(module).to(memory_format=torch.channels_last)
@@ -70,41 +80,101 @@ class Model:
         side, channels = (self.description["preprocessing"][name] for name in ("stored_side", "channels"))
         return to_square(open_picture(image, side).pixels if isinstance(image, Path) else image, side, channels)
 
+    def squares(self, images: Sequence[Path | np.ndarray]) -> np.ndarray:
+        """Files or pixels as one uint8 batch, fitted as in training."""
+        if not images:
+            raise LtmedError(f"There is no image to predict. Give {FORMATS} files, or a folder of them.")
+        return np.stack(list(in_threads(self._square, images)))
+
+    @property
+    def _batch_size(self) -> int:
+        return evaluation_batch(self.description["preprocessing"]["size"], self.device)
+
+    def batches(self, squares: np.ndarray) -> Iterator[np.ndarray]:
+        """`squares` in pieces that suit the device."""
+        return (squares[start : start + self._batch_size] for start in range(0, len(squares), self._batch_size))
+
     @torch.no_grad()
+    def features_and_logits(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The head's input and output for a batch of squares."""
+        features = self.network[0](to_float(torch.from_numpy(squares).to(self.device)))
+        return features.cpu().numpy(), self.network[1](features).cpu().numpy()
+
     def logits(self, squares: np.ndarray) -> np.ndarray:
         """The network's output for uint8 images that `to_square` has fitted."""
-        return self.network(to_float(torch.from_numpy(squares).to(self.device))).cpu().numpy()
+        return self.features_and_logits(squares)[1]
+
+    def outputs(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logits, and how unfamiliar each image is."""
+        features, logits = self.features_and_logits(squares)
+        return logits, self._detector.scores(features, logits) if self._detector else np.full(len(logits), np.nan)
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """Probabilities: of each finding, or over the classes."""
-        values = torch.from_numpy(logits)
-        return (values.double().sigmoid() if self.task == MULTI_LABEL else values.softmax(1)).numpy()
+        return chances(logits, self.task == MULTI_LABEL)
 
-    def _table(self, names: list[str], chances: np.ndarray, first_row: int) -> pd.DataFrame:
-        classes = np.array(self.classes, dtype=object)
-        columns = [f"{name} (class)" if name in ("image", "prediction") else name for name in classes]
-        table = pd.DataFrame(chances.astype(np.float32), range(first_row, first_row + len(names)), columns)
-        table.insert(0, "image", names)
-        if self.task == MULTI_LABEL:
-            table.insert(1, "prediction", ["|".join(classes[row]) for row in chances >= self.description["thresholds"]])
-        else:
-            table.insert(1, "prediction", classes[chances.argmax(1)].tolist())
-        return table
+    @property
+    def assumed_prevalence(self) -> pd.Series:
+        """The prevalence at which the network's own probabilities are right on average."""
+        stored(self.description, "calibration")
+        return pd.Series(self.description["assumed_prevalence"], self.classes)
 
-    def stream(self, inputs: Input | Iterable[Input]) -> Iterator[pd.DataFrame]:
-        """The table of `predict`, a batch at a time. `inputs` may be an endless iterator."""
+    def _passes(self, inputs: Input | Iterable[Input]) -> Iterator[tuple[list[str], np.ndarray, np.ndarray, int]]:
         images, done = each_image(inputs), 0
-        batch_size = evaluation_batch(self.description["preprocessing"]["size"], self.device)
-        while batch := list(islice(images, batch_size)):
+        while (batch := list(islice(images, self._batch_size))) or not done:
             names = [str(image if isinstance(image, Path) else row) for row, image in enumerate(batch, start=done)]
-            yield self._table(names, self.chances(self.logits(np.stack(list(in_threads(self._square, batch))))), done)
+            yield names, *self.outputs(self.squares(batch)), done
             done += len(batch)
-        if not done:
-            raise LtmedError(f"There is no image to predict. Give {FORMATS} files, or a folder of them.")
 
-    def predict(self, inputs: Input | Iterable[Input]) -> pd.DataFrame:
+    def stream(self, inputs: Input | Iterable[Input], **options: Any) -> Iterator[pd.DataFrame]:
+        """The table of `predict`, a batch at a time. `inputs` may be endless, unless the prevalence is estimated."""
+        answers = Answers(self.description, **options)
+        passes = list(self._passes(inputs)) if answers.must_estimate else self._passes(inputs)
+        if answers.must_estimate:
+            answers.estimate(np.concatenate([logits for _, logits, *_ in passes]))
+        return starmap(answers.table, passes)
+
+    def predict(
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        prevalence: Any = None,
+        costs: Any = None,
+        coverage: float | None = None,
+        flag_unfamiliar: bool = False,
+    ) -> pd.DataFrame:
         """`image`, `prediction` and a probability per class, for files, folders or uint8 arrays."""
-        return pd.concat(self.stream(inputs))
+        return pd.concat(
+            self.stream(inputs, prevalence=prevalence, costs=costs, coverage=coverage, flag_unfamiliar=flag_unfamiliar)
+        )
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        by: str | Sequence[str] | None = None,
+        split: str | None = None,
+        allow_unknown: bool = False,
+        specificity: float = 0.95,
+        order: Sequence[str] | None = None,
+        **options: Any,
+    ) -> "Evaluation":
+        """Score the model on [another cohort](external.ipynb), given as to `load_data`."""
+        from ltmed.deploy import external  # Prediction does without the readers of labels.
+
+        cohort = external.read_cohort(self, data, split, allow_unknown, options)
+        return external.evaluate_model(self, cohort, by, specificity=specificity, order=order)
+
+    def calibrate_sets(self, data: Any, *, split: str | None = None, **options: Any) -> "Model":
+        """Take the thresholds of prediction sets from a labelled cohort that took no part in training."""
+        from ltmed.deploy import external
+
+        cohort = external.read_cohort(self, data, split, False, options)
+        logits, _ = external.cohort_outputs(self, cohort)
+        self.description["sets"] = describe_sets(
+            cohort.labels, logits, cohort.patients, "a cohort given after training"
+        )
+        return self
 
     @property
     def card(self) -> str:
@@ -143,7 +213,7 @@ class Model:
         origin = f"{about['method']} on {about['backbone']}, {len(self.classes)} classes"
         return f"Model({origin}{', trained on generated images' if about['generated_data'] else ''})"
 
-# %% ../../nbs/api/deploy/model.ipynb #be56f474
+# %% ../../nbs/api/deploy/model.ipynb #71325c82
 def load_model(folder: str | Path) -> Model:
     """Open a saved model, or the winner of a study if `folder` is a study's."""
     folder = Path(folder).expanduser()
@@ -154,6 +224,8 @@ def load_model(folder: str | Path) -> Model:
     description = read_versioned(folder / "model.json", "model", MODEL_FORMAT)
     if description["format_version"] == 1:
         description |= {"task": SINGLE_LABEL, "bodies": [], "evaluation": None}
+    if description["format_version"] < 3:
+        description |= dict.fromkeys(["calibration", "sets", "detector", "seen", "groups"])
     content = (folder / "model.safetensors").read_bytes()
     if hashlib.sha256(content).hexdigest() != description.get("sha256"):
         raise LtmedError(f"The weights in {folder} are damaged or belong to another model. Save or copy it again.")

@@ -81,7 +81,7 @@ def export_onnx(
         raise LtmedError(f"{path} does not end in .onnx. Choose another name.")
     probes = _probes(about["preprocessing"]["stored_side"], about["preprocessing"]["channels"])
     graph = _graph(_Deployed(network, about["task"]), probes[:2])
-    for name in ("classes", "task", "thresholds", "preprocessing"):
+    for name in ("classes", "task", "thresholds", "preprocessing", "assumed_prevalence"):
         graph.metadata_props.add(key=name, value=json.dumps(about.get(name)))
     content = graph.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

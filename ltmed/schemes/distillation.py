@@ -64,6 +64,11 @@ class GuidedMoCo(MoCo):
     selects_epoch = takes_loss = True
     task = Scheme.task
 
+    def views(self, indices: Tensor) -> Tensor:
+        """Only the key's view is strong, since the classifier learns from the other."""
+        plain, keys = self.context.inputs(indices.repeat(2)).chunk(2)
+        return torch.cat([plain, self.augmentation(keys, keys.shape[-1]) if keys.ndim == 4 else keys])
+
     def loss(self, features: Tensor, queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
         logits = queue_logits(queries, keys, self.queue, self.temperature)
         is_kin = nn.functional.pad(targets[:, None] == self.queue_labels, (1, 0))

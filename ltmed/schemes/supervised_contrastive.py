@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from ..losses.objective import log_prior, one_hot
 from ..samplers import ClassBalancedSampler
-from .contrastive import MoCo, SimCLR, contrastive_loss, queue_logits
+from .contrastive import EMBEDDING_WIDTH, MoCo, SimCLR, contrastive_loss, queue_logits
 from ..targets import SINGLE_LABEL
 
 # %% ../../nbs/api/schemes/supervised_contrastive.ipynb #fc50aac4
@@ -118,7 +118,7 @@ class Hybrid(SupCon):
     def setup(self) -> None:
         super().setup()
         self.balanced = ClassBalancedSampler(self.context.labels)
-        self.prototypes = nn.Parameter(normalize(torch.randn(len(self.context.class_counts), 128)))
+        self.prototypes = nn.Parameter(normalize(torch.randn(len(self.context.class_counts), EMBEDDING_WIDTH)))
 
     def forward(self, indices: Tensor) -> Tensor:
         balanced, targets = self.draw(self.balanced, len(indices)), self.labels(indices)

@@ -20,10 +20,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ..data.dataset import ImageData
+from ..data.seen import seen_table
 from ..errors import LtmedError
 from ..files import PARTIAL, discard, write_json
 from ..recipe import Recipe
-from .record import STUDY_FORMAT, read_about
+from .runs import STUDY_FORMAT, read_about
+from ..targets import as_findings
 from ..train.checkpoint import HELD_OUT
 from ..train.engine import Engine
 
@@ -45,6 +47,8 @@ def _describe_data(parts: Sequence[ImageData]) -> dict[str, Any]:
         "classes": data.classes,
         "groups": data.groups.tolist(),
         "counts": {"train": data.counts().tolist()} | counts,
+        "training_prevalence": (data.counts() / (as_findings(data.labels("train"), 1) >= 0).sum(0)).tolist(),
+        "seen": seen_table(data.table["digest"][data.table["split"] != "test"]),
         "notes": [note for note in data.remarks(0) if not is_folded or all(note in part.remarks(0) for part in parts)],
     }
 

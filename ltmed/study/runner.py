@@ -22,10 +22,9 @@ from ..errors import LtmedError, TrainingDiverged
 from ..evaluate.metrics import choose_thresholds
 from ..files import atomic, csv_text, read_json, write_json, write_text
 from ..models.heads import class_rows
-from ..models.network import rebuild_head
 from ..recipe import Recipe, Stage
 from .keys import stage_key, study_key
-from .record import MEASURES, run_folder
+from .runs import MEASURES, run_folder
 from ..targets import MULTI_LABEL
 from ..train.checkpoint import HELD_OUT
 from ..train.engine import Engine
@@ -80,16 +79,15 @@ def _history(stages: Sequence[StageResult], data: ImageData) -> pd.DataFrame:
 
 def _record(engine: Engine, folder: Path, stages: Sequence[StageResult]) -> None:
     data, last = engine.data, stages[-1]
-    with torch.random.fork_rng(devices=[]):
-        head = rebuild_head(last.facts["heads"], last.facts["features"], len(data.classes))
-    head.load_state_dict(last.tensors("head"))
     tensors = {f"{split}_logits": logits for split, logits in last.tensors("logits").items()}
     tensors |= {f"{split}_labels": torch.tensor(data.labels(split)) for split in HELD_OUT}
     if data.task == MULTI_LABEL:
         thresholds = choose_thresholds(data.labels("val"), tensors["val_logits"].numpy())
         tensors["thresholds"] = torch.from_numpy(thresholds)
     with atomic(folder / "predictions.safetensors") as draft:
-        draft.write_bytes(save(tensors | {"class_weights": class_rows(head).detach()}))
+        draft.write_bytes(
+            save(tensors | {"class_weights": class_rows(last.head(last.facts["features"], len(data.classes))).detach()})
+        )
     if "test" in engine.splits:
         write_text(folder / "history.csv", csv_text(_history(stages, data)))
 
@@ -98,7 +96,7 @@ def _step_cost(stage: Stage) -> int:
     """The rough cost of a step, so that the time remaining holds across kinds of stage."""
     if stage.trains_backbone:
         return 90 if stage.scheme else 40
-    return 10 if stage.mixing or stage.augment else 2
+    return 10 if stage.needs_images else 2
 
 
 class Runner:

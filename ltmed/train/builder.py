@@ -17,7 +17,7 @@ from ..errors import LtmedError
 from ..models.backbones import create_backbone
 from ..models.branches import Branches
 from ..models.heads import Head
-from ..models.network import Encoder, rebuild_body, rebuild_head
+from ..models.network import Encoder, rebuild_body
 from ..models.shortcuts import add_shortcuts
 from ..presets import Settings
 from ..recipe import Stage
@@ -64,11 +64,9 @@ class NetworkBuilder:
     def restore(self, result: StageResult) -> Network:
         """The network of a finished stage."""
         bodies, width, heads = result.facts["bodies"], result.facts["features"], result.facts["heads"]
-        head = rebuild_head(heads, width, self.classes)
         backbone = rebuild_body(bodies, deepcopy(self.backbone.module), self.settings.size)
         backbone.load_state_dict(result.tensors("backbone"))
-        head.load_state_dict(result.tensors("head"))
-        return Network(backbone, head, width, list(bodies), list(heads))
+        return Network(backbone, result.head(width, self.classes), width, list(bodies), list(heads))
 
     def for_stage(self, stage: Stage, parent: StageResult | None, labels: Tensor, class_counts: Tensor) -> Network:
         """The network with which `stage` begins."""

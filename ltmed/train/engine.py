@@ -184,7 +184,7 @@ class Engine:
         after_epoch = partial(job.best.consider, head=job.network.head, features=features)
         if not epochs:
             after_epoch(0, None)
-        elif stage.mixing or stage.augment or stage.needs_unlabelled:
+        elif stage.needs_images:
             self._train(job, frozen_copy(encoder), self._image_loader(stage), after_epoch)
         else:
             self._train(job, nn.Identity(), self._feature_loader(encoder, backbone_stage, epochs, seed), after_epoch)

@@ -10,12 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import LtmedError
 from ..files import atomic, read_json, write_json
+from ..models.network import rebuild_head
 
 # %% ../../nbs/api/train/result.ipynb #cfa188fc
 STRUCTURE = ("bodies", "features", "heads")  # The facts that rebuild a network.
@@ -43,6 +45,13 @@ class StageResult:
     def validation_score(self) -> float:
         """The `avg` of the chosen epoch."""
         return next(entry["val_avg"] for entry in self.facts["history"] if entry["epoch"] == self.facts["chosen_epoch"])
+
+    def head(self, width: int, classes: int) -> nn.Module:
+        """The stage's trained head."""
+        with torch.random.fork_rng(devices=[]):
+            head = rebuild_head(self.facts["heads"], width, classes)
+        head.load_state_dict(self.tensors("head"))
+        return head
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """`head`, `logits`, `backbone` or `features`. The last two may live with an earlier stage."""

@@ -196,7 +196,7 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     listing = pd.DataFrame({"image": names, "split": "" if splits is None else splits}, dtype=object)
     listing = listing.assign(subject=link_groups(names, *keys), place=_located(table[image])).reset_index(drop=True)
     source = Source(name, [], listing, [index.path(number) for number in files], notes=notes, grouped_by=grouped_by)
-    source = replace(source.labelled(labels.classes, labels.values), problems=problems + labels.problems)
+    source = replace(source.labelled(labels.classes, labels.values), problems=problems + labels.problems, details=table)
     source = _one_row_per_image(source, adds_up=options.task == MULTI_LABEL)
     return replace(source, table=source.table.drop(columns="place"))
 
