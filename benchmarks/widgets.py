@@ -1,4 +1,4 @@
-"""Time each explorer in JupyterLab under Chromium, from a key press or a click until the new picture is shown.
+"""Time each explorer in JupyterLab under Chromium, from a click until the new picture is shown.
 
 It needs `pip install ".[browser]"`, and serves a temporary folder on the loopback address alone.
 """
@@ -24,8 +24,7 @@ from playwright.sync_api import sync_playwright
 EXPLORERS = {"samplers": "data", "adjustment": "study", "costs": "study", "mistakes": "study, data"}
 _WATCH = """picture => {
     window.shown = [];
-    for (const name of ["keydown", "click"])
-        document.addEventListener(name, () => { window.asked = performance.now(); window.shown = []; }, true);
+    document.addEventListener("mousedown", () => { window.asked = performance.now(); window.shown = []; }, true);
     picture.addEventListener("load", () => window.shown.push(performance.now() - window.asked));
 }"""
 
@@ -57,8 +56,8 @@ def delays(page: Any, widget: Any, is_matrix: bool) -> list[list[float]]:
         if is_matrix:
             cells.nth(step % cells.count()).click()
         else:
-            widget.locator(".noUi-handle").first.press("ArrowRight")
-        page.wait_for_function(f"window.shown.length >= {1 + is_matrix}")
+            widget.locator(".noUi-base").last.click(position={"x": 20 + 100 * (step % 2) + 4 * step, "y": 2})
+        page.wait_for_function(f"window.shown.length >= {1 + is_matrix}", timeout=10_000)
         found.append(page.evaluate("window.shown"))
         page.wait_for_timeout(300)
     return found

@@ -139,7 +139,7 @@ class Evaluation:
 
         def cells(table: pd.DataFrame, rate: str) -> list[str]:
             rows = table[[rate, f"{rate}_low", f"{rate}_high"]].to_numpy()
-            return ["not measured" if np.isnan(row[0]) else "{:.1f} ({:.0f} to {:.0f})".format(*row) for row in rows]
+            return ["not measured" if np.isnan(row[0]) else "{:.1f} ({:.1f} to {:.1f})".format(*row) for row in rows]
 
         tables = [table for table in (self.per_class, self.by_group) if len(table)]
         return [table[["images"]].assign(**{rate: cells(table, rate) for rate in RATES}) for table in tables]

@@ -21,7 +21,7 @@ from ..study.record import Study
 
 # %% ../../nbs/api/report/analyses.ipynb #877bff15
 def plot_reliability(study: Study, method: str | None = None, seed: int | None = None) -> Figure:
-    """How often one run's claims came true on the test images. A dot's area grows with its number of claims."""
+    """How often one run's claims came true on the test images. A line joins the bins with 10 claims or more."""
     labels, kinds = study.predictions(*study.pick(method, seed))["test_labels"], study.probabilities(method, seed)
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = {"all classes": None, "claims for a tail class": study.groups == GROUP_NAMES.index("tail")}
@@ -30,7 +30,8 @@ def plot_reliability(study: Study, method: str | None = None, seed: int | None =
         for (kind, probabilities), colour in zip(kinds.items(), COLOURS[1::-1], strict=True):
             bins = reliability(labels, probabilities, chosen)
             sizes = 8 + 150 * np.sqrt(bins["claims"] / bins["claims"].sum())
-            axes.plot(bins["claimed"], bins["observed"], color=colour, linewidth=1, label=kind)
+            solid = bins[bins["claims"] >= 10]
+            axes.plot(solid["claimed"], solid["observed"], color=colour, linewidth=1, label=kind)
             axes.scatter(bins["claimed"], bins["observed"], sizes, color=colour, alpha=0.6, linewidths=0)
         axes.set(title=title, xlabel="claimed probability (%)", xlim=(-3, 103), ylim=(-3, 103))
     figure.axes[0].set_ylabel("came true (%)")

@@ -83,12 +83,12 @@ _SAMPLERS = ("instance", "sqrt", "class_balanced", "effective_sampler", "reverse
 
 
 def explore_samplers(data: Any = None) -> Explorer:
-    """What a network is shown under each sampler, as `data`, or eight classes, are cut to a ratio."""
+    """What a network is shown under each sampler, if the classes of `data`, or eight others, had that ratio."""
     counts = np.full(8, 5000) if data is None else data.counts()
     names = [f"class {rank + 1}" for rank in range(8)] if data is None else data.classes
 
     def compute(ratio: float, sampler: str) -> _View:
-        kept = long_tail_counts(counts, ratio)
+        kept = long_tail_counts(np.full(len(counts), counts.max()), ratio)[np.argsort(by_frequency(counts))]
         built = Part(sampler).build(labels=torch.arange(len(kept)), class_counts=torch.from_numpy(kept))
         shown = built.class_probabilities().numpy()
         repeats = (shown * kept.sum() / kept)[by_frequency(counts)[-1]]
@@ -103,7 +103,7 @@ def explore_samplers(data: Any = None) -> Explorer:
     }
     return Explorer(compute, controls, names, counts, "share of images (%)")
 
-# %% ../../nbs/api/report/explorers.ipynb #9410505f
+# %% ../../nbs/api/report/explorers.ipynb #568e70a3
 def explore_adjustment(study: Study, method: str | None = None, seed: int | None = None) -> Explorer:
     """Each class's recall as a trained classifier is rebalanced: by default `erm`'s, or else the winner's."""
     study.require_single_label("Rebalancing a classifier")
@@ -125,7 +125,7 @@ def explore_adjustment(study: Study, method: str | None = None, seed: int | None
     }
     return Explorer(compute, controls, study.classes, counts, "validation recall (%)")
 
-# %% ../../nbs/api/report/explorers.ipynb #1c4b541e
+# %% ../../nbs/api/report/explorers.ipynb #eb4d4a42
 def explore_costs(study: Study, method: str | None = None, seed: int | None = None) -> Explorer:
     """Sensitivity and PPV of the cheapest decisions, as one class's prevalence and the cost of missing it change."""
     study.require_single_label("This explorer")

@@ -23,10 +23,10 @@ _OPENING = """\
 .ltmed-report { font-family: system-ui, sans-serif; max-width: 60rem; line-height: 1.45; }
 .ltmed-report img { max-width: 100%; background: white; }
 .ltmed-report table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.5rem 0; }
-.ltmed-report th, .ltmed-report td { padding: 0.15rem 0.8rem; text-align: right; border-bottom: 1px solid #8884; }
+.ltmed-report th, .ltmed-report td { padding: 0.15rem 0.6rem; text-align: right; border-bottom: 1px solid #8884; }
 .ltmed-report th:first-child, .ltmed-report td:first-child { text-align: left; }
 .ltmed-report .winner { font-weight: bold; }
-.ltmed-report .wide { overflow-x: auto; white-space: nowrap; }
+.ltmed-report .wide { overflow-x: auto; white-space: nowrap; font-size: 0.9em; }
 .ltmed-report .verdict { border-left: 4px solid #0173b2; padding: 0.1rem 1rem; background: #0173b214; }
 .ltmed-report .blocking { color: #c22; }
 </style>

@@ -59,6 +59,7 @@ class Mistakes(widgets.VBox):
         super().__init__([self._matrix(study), self._caption, self._picture, self._names])
         self.add_class("tex2jax_ignore").add_class("mathjax_ignore")
         self._caption.value = "Rows are true classes, and columns predicted ones. Click a cell."
+        self._draw()
 
     def _matrix(self, study: Study) -> widgets.GridBox:
         is_wrong = self._labels != self._predictions
@@ -66,8 +67,8 @@ class Mistakes(widgets.VBox):
             np.append(self._labels[is_wrong], self._predictions[is_wrong]), minlength=len(study.classes)
         )
         shown = [label for label in by_frequency(study.training_counts) if label in by_frequency(involved)[:_CLASSES]]
-        cells = [widgets.Label(), *(widgets.Label(str(number + 1)) for number in range(len(shown)))]
-        layout = widgets.Layout(width="44px", padding="0", margin="0")
+        layout = widgets.Layout(width="44px", padding="0", margin="0", justify_content="center")
+        cells = [widgets.Label(), *(widgets.Label(str(number + 1), layout=layout) for number in range(len(shown)))]
         for number, true in enumerate(shown):
             cells.append(widgets.Label(f"{number + 1}  {shortened(study.classes[true])}"))
             answers = self._predictions[self._labels == true]
@@ -79,7 +80,7 @@ class Mistakes(widgets.VBox):
                 style = {"button_color": colour, "text_color": "black"}
                 cells.append(widgets.Button(description=str(count), disabled=not count, layout=layout, style=style))
                 cells[-1].on_click(lambda button, cell=(true, predicted): self._show(*cell))
-        columns = f"14em repeat({len(shown)}, 46px)"
+        columns = f"17em repeat({len(shown)}, 46px)"
         return widgets.GridBox(cells, layout=widgets.Layout(grid_template_columns=columns, grid_gap="1px"))
 
     def _squares(self, images: np.ndarray) -> np.ndarray:

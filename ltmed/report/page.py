@@ -34,7 +34,7 @@ _FRAGMENT = """\
 Training counts and the saved model are those of the first.
 {% endif %}
 The order and every checkpoint were chosen on validation images alone.
-Brackets hold 95% intervals over test patients{{ " and seeds" if seeds | length > 1 }}.
+Brackets hold 95% intervals over test patients{{ " and %d seeds" % seeds | length if seeds | length > 1 }}.
 A method is <em>tied</em> unless the test images show it to be worse than {{ winner }}.
 A tie means unresolved, not equal.
 {% if has_baseline %}A star marks a gap to erm that holds after allowing for the number of methods.{% endif %}</p>
@@ -143,12 +143,12 @@ def _ranking(study: Study) -> pd.DataFrame:
         return ["" if np.isnan(row[0]) else "{:{s}.1f} ({:{s}.1f} to {:{s}.1f})".format(*row, s=sign) for row in rows]
 
     found = study.comparison
-    table = found[["val_avg", "head", "medium"]].rename(columns={"val_avg": "validation avg"})
+    table = found[["tied_with_best", "val_avg", "head", "medium"]].rename(columns={"tied_with_best": "tied"})
     table = table.assign(tail=bracketed("tail", "tail_low", "tail_high"), avg=bracketed("avg", "low", "high"))
     if "over_erm" in found:
         leads = bracketed("over_erm", "over_erm_low", "over_erm_high", "+")
         table["over erm"] = [lead + " *" * (p < LEVEL) for lead, p in zip(leads, found["p_erm"], strict=True)]
-    return table.assign(tied=found["tied_with_best"], seeds=found["seeds"])
+    return table.assign(seeds=found["seeds"]) if found["seeds"].nunique() > 1 else table
 
 
 def study_tables(study: Study) -> dict[str, pd.DataFrame]:
