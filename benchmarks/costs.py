@@ -84,7 +84,7 @@ def main() -> None:
     given = parser.parse_args()
     data = load_data(given.data, labels=given.labels, label_column=given.label_column, unlabelled=given.unlabelled)
     with Stopwatch().installed(), redirect_stdout(sys.stderr):
-        study = compare(data, f"erm,{given.methods}", 1, preset="quick", epochs=given.epochs, out=given.out)
+        study = compare(data, f"erm,{given.methods}", 1, preset="quick", epochs=given.epochs, out=given.out, workers=1)
 
     rows = {}
     for method in study.results["method"]:

@@ -44,8 +44,8 @@ def enlarge(folder: Path, methods: int, seeds: int, images: int) -> None:
                 )
                 record |= {f"{split}_labels": truth, f"{split}_logits": 2 * logits.astype(np.float32)}
             save_file(record, shutil.copytree(template, run_folder(folder, method, seed)) / "predictions.safetensors")
-    split = {"label": np.array(about["data"]["classes"])[labels["test"]], "group": np.arange(images), "split": "test"}
-    pd.DataFrame(split).to_csv(folder / "split.csv", index=False)
+    table = {"label": np.array(about["data"]["classes"])[labels["test"]], "group": np.arange(images), "split": "test"}
+    pd.DataFrame(table).to_csv(folder / "split.csv", index=False)
     (folder / "study.json").write_text(json.dumps(about))
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ltmed.data.images import read_image as read_image
     from ltmed.data.load import load_data as load_data
-    from ltmed.deploy.model import load_model as load_model
+    from ltmed.deploy.predictor import load_model as load_model
     from ltmed.errors import LtmedError as LtmedError
     from ltmed.evaluate.cohort import score_predictions as score_predictions
     from ltmed.evaluate.comparison import compare_predictions as compare_predictions
@@ -52,7 +52,7 @@ _HOMES = {
     "fit": "workflow",
     "inspect": "report.inspection",
     "load_data": "data.load",
-    "load_model": "deploy.model",
+    "load_model": "deploy.predictor",
     "load_study": "study.record",
     "rank_studies": "study.record",
     "read_image": "data.images",

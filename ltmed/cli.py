@@ -36,9 +36,12 @@ def _compare(arguments: argparse.Namespace) -> None:
     select_methods(options.get("methods", ["core"]))  # A misspelt name should not wait for torch or the images.
 
     from ltmed.data.load import examine_data
+    from ltmed.train.processes import is_main
     from ltmed.workflow import run_comparison
 
     study = run_comparison(examine_data(**to_load), options)
+    if not is_main():
+        return
     print(f"\n{study}\n\n{textwrap.fill(study.verdict, 110)}\n\nBest on validation: {study.winner}")
     print(f"Report: {study.folder / 'report.html'}")
     if study.exported:
@@ -65,7 +68,7 @@ def _protect(output: str | None, suffix: str) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from ltmed.deploy.model import load_model
+    from ltmed.deploy.predictor import load_model
     from ltmed.files import atomic, csv_text
 
     _protect(arguments.csv, ".csv")
@@ -89,7 +92,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from ltmed.deploy.model import load_model
+    from ltmed.deploy.predictor import load_model
     from ltmed.files import claim_output
 
     # A settings file describes the training data, so it applies here only when it is named.
@@ -200,7 +203,9 @@ def _parsers() -> tuple[_Parser, dict[str, Any]]:
     evaluate = command("evaluate", _evaluate, "score a saved model on another cohort")
     export = command("export", _export, "write a saved model as an ONNX file")
     for parser in (predict, evaluate, export):
-        parser.add_argument("model", metavar="MODEL", help="a model's folder, or a study's")
+        parser.add_argument(
+            "model", metavar="MODEL", help="a model's folder or a study's; or, to predict or evaluate, an .onnx file"
+        )
     export.add_argument(
         "--out", dest="onnx", metavar="FILE", default="model.onnx", help="the file (default: model.onnx)"
     )

@@ -104,6 +104,8 @@ STUDY_OPTIONS = {
     "seeds": Option(_number(int, 1, 1000), "runs of each method"),
     "folds": Option(_number(int, 2, 100), "test on every image, by cross-validation with this many folds"),
     "out": Option(_text, "the study's folder"),
+    "workers": Option(_number(int, 1, 256), "processes that train at once on this machine (default: chosen for it)"),
+    "scheduler": Option(_text, "the address of a Dask scheduler whose workers train"),
 }
 TRAINING_OPTIONS = {
     "preset": Option(_text, "quick, demo, monica or cifar; it sets all the training options"),

@@ -6,97 +6,33 @@
 __all__ = ['run_comparison', 'compare', 'fit']
 
 # %% ../nbs/api/workflow.ipynb #5c2f4169
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pandas as pd
-
-from .data.arrange import make_folds
 from .data.dataset import ImageData
-from .data.load import examine_data, refuse_problems
-from .data.splits import SPLITS
+from .data.load import examine_data
 from .deploy.model import Model
 from .errors import LtmedError
-from .files import csv_text, write_json, write_text
-from .methods.registry import select_methods, split_methods
+from .methods.registry import select_methods
 from .options import DATA_OPTIONS, STUDY_OPTIONS, TRAINING_OPTIONS, Option, data_options, with_config
-from .presets import Settings, default_preset, make_settings
 from .recipe import Recipe
-from .study.checks import check_recipe
-from .study.folder import STUDIES, claim, default_folder, describe_study
 from .study.record import Study
-from .study.runner import Runner
-from .study.runs import fold_numbers
-from .train.engine import Engine
-from .train.hardware import choose_device, resolve_hardware
+from .study.request import Request
+from .study.workers import given_workers
+from .train.processes import join_processes, on_main
 
 # %% ../nbs/api/workflow.ipynb #9138f077
-def _settings(data: ImageData, options: Mapping[str, Any]) -> Settings:
-    training = {name: value for name, value in options.items() if name in TRAINING_OPTIONS}
-    has_cuda = choose_device(training.get("device", "auto")).type == "cuda"
-    preset = default_preset(data.generated, data.source.side, has_cuda)
-    return resolve_hardware(make_settings(training, len(data.positions("train")), preset))
-
-
-def _split_text(parts: Sequence[ImageData]) -> str:
-    tables = [part.split_table().assign(fold=fold) for fold, part in enumerate(parts, start=1)]
-    return csv_text(pd.concat(tables) if len(parts) > 1 else parts[0].split_table())
-
-
-def _announce(engine: Engine, left_out: str) -> None:
-    settings, side = engine.settings, engine.data.source.side
-    print(f"{engine.data}\n{left_out}".strip())
-    print(
-        f"Preset {settings.preset}: {settings.backbone}, {'pretrained' if settings.pretrained else 'from scratch'}, "
-        f"{settings.size} px{f' (enlarged from {side})' if side < settings.size else ''}, {settings.epochs} epochs, "
-        f"batch {settings.batch_size}, on {settings.device} in {settings.precision}."
-    )
-
-
-@contextmanager
-def _trained(
-    data: ImageData, options: Mapping[str, Any], progress: bool, splits: Sequence[str] = SPLITS
-) -> Iterator[Study]:
-    parts = [refuse_problems(part) for part in (make_folds(data, options["folds"]) if "folds" in options else [data])]
-    recipes, left_out = split_methods(options["methods"], data.task, data.unlabelled is not None)
-    settings = _settings(min(parts, key=lambda part: len(part.positions("train"))), options)
-    engine = Engine(parts[0], settings, splits)
-    for recipe in recipes:
-        check_recipe(recipe, engine.labels.cpu(), engine.width)
-    about = describe_study(engine, parts, recipes, options["seeds"])
-    about["left_out"] = left_out
-    folder = Path(options["out"]).expanduser() if "out" in options else default_folder(about)
-    with claim(folder, about):
-        if progress:
-            _announce(engine, about["left_out"])
-        write_text(folder / "split.csv", _split_text(parts))
-        neighbours = list(STUDIES.glob("*")) if options.get("share", "out" not in options) else []
-        for fold, part in zip(fold_numbers(len(parts)), parts, strict=True):
-            engine = engine if part is engine.data else Engine(part, settings, splits)
-            Runner(engine, folder, neighbours, progress, fold).run(recipes, options["seeds"])
-        write_json(folder / "study.json", about)
-        yield Study(folder)
-
-# %% ../nbs/api/workflow.ipynb #3d52ebe8
 def run_comparison(data: ImageData, options: Mapping[str, Any], progress: bool = True) -> Study:
     """`compare`, for options that are already checked and merged."""
-    from ltmed.report.page import report_page  # Plotting is slow to import, and `fit` does without it.
-
     options = {"methods": ["core"], **options, "seeds": list(range(options.get("seeds", 3)))}
-    with _trained(data, options, progress) as study:
-        write_text(study.folder / "results.csv", csv_text(study.results.round(4)))
-        if study.finished_methods:
-            write_text(study.folder / "comparison.csv", csv_text(study.comparison.reset_index().round(6)))
-        if study.exported:
-            study.model().save(study.folder / "model")
-        write_text(study.folder / "report.html", report_page(study))
-        if data.held_out:
-            write_text(study.folder / "ood.csv", csv_text(study.ood(data=data).reset_index().round(2)))
-    return study
+    join_processes(options.get("device", "auto"))
+    with given_workers(options) as executor:
+        return Request(data, options, progress, executor).compare()
 
 
 def _with_data(
@@ -118,11 +54,13 @@ def compare(
     out: str | Path | None = None,
     config: str | Path | None = None,
     progress: bool = True,
+    executor: Executor | None = None,
     **options: Any,
 ) -> Study:
     """Train `methods` (default `core`) with `seeds` seeds (default 3), and write the study to `out`."""
     given = {"methods": methods, "seeds": seeds, "out": out, **options}
-    return run_comparison(*_with_data(data, given, STUDY_OPTIONS | TRAINING_OPTIONS, config), progress)
+    data, options = _with_data(data, given, STUDY_OPTIONS | TRAINING_OPTIONS, config)
+    return run_comparison(data, options | {"executor": executor}, progress)
 
 
 def fit(
@@ -141,9 +79,10 @@ def fit(
         raise LtmedError(f"The seed must be a whole number from 0 to {2**32 - 1:,}, not {seed!r}.")
     if len(recipes) > 1:
         raise LtmedError(f"fit trains one method. Use compare for {method!r}.")
-    splits = SPLITS if out else ("train", "val")  # Without a record to keep, no test image is scored.
     data, options = _with_data(data, options, TRAINING_OPTIONS, config)
-    with TemporaryDirectory() as scratch:
-        where = {"out": out or scratch, "share": out is None, "seeds": [int(seed)], "methods": recipes}
-        with _trained(data, options | where, progress, splits) as study:
+    join_processes(options.get("device", "auto"))
+    with ExitStack() as stack:
+        folder = out or on_main(lambda: stack.enter_context(TemporaryDirectory()))
+        options |= {"out": folder, "share": out is None, "seeds": [int(seed)], "methods": recipes, "workers": 1}
+        with Request(data, options, progress).trained(keeps_record=bool(out)) as study:
             return study.model(recipes[0].id, seed)

@@ -85,7 +85,7 @@ def test_sets_come_from_test_images_and_keep_a_class_that_is_too_small(model, da
     with pytest.warns(UserWarning, match="so every set has them"):
         sets = model.predict(split_images(data, "test"), coverage=0.8)["prediction_set"].str.split("|")
     has_common = sets.map(lambda names: "common" in names)[data.labels("test") == 1]
-    assert sets.map(lambda names: CLASSES[0] in names).all() and 16 <= has_common.sum() <= 17
+    assert sets.map(lambda names: CLASSES[0] in names).all() and 17 <= has_common.sum() <= 18
     assert model.description["sets"]["patients"] == data.counts("test").tolist()
 
 
@@ -115,9 +115,9 @@ def test_prevalence_as_people_save_it(text):
 
 def test_costs_as_pandas_saves_them():
     table = pd.DataFrame([[5, 0, 1], [0, 2, 1]], ["1", "0"], ["0", "1", "refer"])
-    table.to_csv("costs.csv")
+    table.to_csv("costs.csv", index_label="true")
     table.to_excel("costs.xlsx", startrow=2, startcol=1)
-    for given in ("costs.csv", "costs.xlsx", table, table.reset_index()):
+    for given in ("costs.csv", "costs.xlsx", table, table.reset_index(), pd.read_csv("costs.csv")):
         actions, costs = read_costs(given, ["0", "1"], False)
         assert (actions, costs.tolist()) == (["0", "1", "refer"], [[0, 2, 1], [5, 0, 1]])
 
@@ -199,9 +199,13 @@ def test_a_cohort_may_lack_classes_but_brings_new_ones_only_on_request(model, co
 def test_training_images_never_pass_for_another_cohort(study, model, archive, data):
     evaluation = model.evaluate(archive)
     pd.testing.assert_frame_equal(evaluation.summary, study.evaluation("erm").summary, atol=1e-3)
-    assert "trained or tuned" in evaluation.notes[0]
+    assert "trained or tuned" in evaluation.notes[0] and "in_set" not in evaluation.per_class
+    mixed = np.concatenate([data.source.images, data.source.images[:, :, ::-1]])
+    np.savez("mixed.npz", images=mixed, labels=np.tile(data.source.labels, 2), class_names=CLASSES)
+    with pytest.raises(LtmedError, match="trained or tuned"):
+        model.evaluate("mixed.npz")
     np.savez("training.npz", images=split_images(data, "train"), labels=data.labels("train"), class_names=CLASSES)
-    with pytest.raises(LtmedError, match="About 100% of the images"):
+    with pytest.raises(LtmedError, match="About 100% of the cases"):
         model.evaluate("training.npz")
     assert "too good" in model.evaluate("training.npz", split="all").notes[0]
 
@@ -210,3 +214,11 @@ def test_a_multi_label_cohort(findings_study, findings):
     found = findings_study.model("erm").evaluate(findings, split="test").per_class.loc[findings.classes]
     expected = findings_study.per_class("erm")[["recall", "precision", "AP"]]
     np.testing.assert_allclose(found[["sensitivity", "ppv", "AP"]], expected, atol=1e-3)
+
+
+def test_a_finding_that_the_cohort_never_shows_still_has_its_false_alarms(findings_study, cohort):
+    model = findings_study.model("erm")
+    columns = dict(zip(model.classes, [np.arange(80) % 2, np.arange(80) % 3 // 2, 0, 1], strict=True))
+    found = model.evaluate("cohort", labels=cohort[["file"]].assign(**columns)).per_class
+    alarms = model.predict("cohort")["prediction"].str.contains("$x$", regex=False)
+    assert found.loc["$x$", "specificity"] == pytest.approx(100 * (1 - alarms.mean()))

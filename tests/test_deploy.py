@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from itertools import islice, repeat
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from conftest import TINY, split_images, write_dicom
+from conftest import TINY, split_images, write_dicom, write_images
 
 import ltmed
 from ltmed import LtmedError
@@ -46,8 +48,19 @@ def test_onnx_gives_the_predictions_of_torch(which, source, method, request):
     np.testing.assert_allclose(
         session.run(None, {"images": squares})[0], model.predict(images)[data.classes], atol=1e-4
     )
+    options = {"prevalence": "uniform", "flag_unfamiliar": True}
+    tables = [one.predict(images, **options) for one in (ltmed.load_model("model.onnx"), model)]
+    pd.testing.assert_frame_equal(*tables, atol=1e-3)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == data.classes
     assert str(Path(torch.__file__).parent).encode() not in Path("model.onnx").read_bytes()
+
+
+def test_an_onnx_file_predicts_without_torch(study):
+    study.model("erm").export_onnx("model.onnx")
+    write_images(Path(), ["a.png"])
+    code = """import sys, ltmed.cli
+assert ltmed.cli.main(["predict", "model.onnx", "a.png"]) == 0 and "torch" not in sys.modules"""
+    assert "a.png," in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
 def test_an_export_that_differs_is_not_written(study):

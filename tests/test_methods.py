@@ -1,7 +1,8 @@
 """One set of checks for every method in the registry, then the mechanisms of the core methods."""
 
-import shutil
+from contextlib import suppress
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,9 @@ from conftest import LONGER, REPOSITORY, TINY, differing, shared, split_images, 
 
 import ltmed
 from ltmed.methods.registry import CORE, METHODS, select_methods
+from ltmed.presets import Settings
+from ltmed.train import snapshots
+from ltmed.train.engine import Engine
 
 FIXTURES = {"single-label": ("every", "pooled"), "multi-label": ("findings_study", "findings")}
 every_method = pytest.mark.parametrize(
@@ -46,14 +50,28 @@ def test_alone_it_gives_the_same_numbers_as_in_a_study(method, study, data):
 
 
 @every_method
-def test_resumed_alone_it_repeats_exactly(task, method, trained):
+def test_resumed_alone_after_every_epoch_it_repeats_exactly(task, method, trained, monkeypatch):
     study, data = trained
-    *earlier, _ = stages(study, method)
-    for stage in earlier:  # As after a kill in the last stage.
-        shutil.copytree(stage.folder, f"ltmed-studies/killed/stages/{stage.folder.name}")
-    torch.testing.assert_close(
-        ltmed.fit(data, method, **LONGER).weights, study.model(method, 0).weights, rtol=0, atol=0
+    *earlier, last = stages(study, method)
+    saved, save = [], snapshots.Snapshots.save
+
+    def save_and_stop(snapshot, epoch):
+        save(snapshot, epoch)
+        saved.append(epoch)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(snapshots.Snapshots, "save", save_and_stop)
+    engine, chain = Engine(data, Settings(**study.about["settings"])), METHODS[method].stages
+    for _ in range(LONGER["epochs"] * 3):  # Stopped after every epoch.
+        with suppress(KeyboardInterrupt):
+            resumed = engine.run(chain[-1], 0, earlier, Path(last.folder.name), lambda: None)
+            break
+    assert (
+        saved == list(range(1, chain[-1].epoch_count(LONGER["epochs"])))
+        and resumed.facts["history"] == last.facts["history"]
     )
+    for name in ("head", "logits"):
+        torch.testing.assert_close(resumed.tensors(name), last.tensors(name), rtol=0, atol=0)
 
 
 @every_method

@@ -147,7 +147,7 @@ def test_a_winner_picked_on_the_test_images_must_lead_by_more():
     labels, logits = gaussian([80, 40], np.random.default_rng(0), 1.2)
     scores = {"a": logits, "b": logits + [3, 0], "c": logits + [4, 0]}
     named, picked = (ltmed.compare_predictions(labels, scores, best=best)["p_worse"]["b"] for best in ("a", None))
-    assert picked == pytest.approx(3 * named)
+    assert picked == pytest.approx(1.5 * named)
 
 
 def test_calibration_and_estimation_find_the_truth_for_findings():
@@ -216,3 +216,24 @@ def test_own_scores_give_one_result_in_any_form():
 def test_bad_arrays_are_refused(labels, scores, options, message):
     with pytest.raises(LtmedError, match=message):
         ltmed.score_predictions(labels, scores, **options)
+
+
+def test_a_saved_table_of_numbered_classes_is_read_by_its_classes():
+    table = pd.DataFrame(
+        {"Unnamed: 0": [0, 1], "image": [0, 1], "prediction": [0, 1], "0": [0.9, 0.2], "1": [0.1, 0.8]}
+    )
+    evaluation = ltmed.score_predictions([0, 1], table)
+    assert (
+        evaluation.per_class["sensitivity"].to_dict() == {"0": 100, "1": 100}
+        and "few_shot" not in evaluation.summary.index
+    )
+
+
+def test_a_single_run_borrows_the_luck_of_a_method_with_seeds():
+    generator = np.random.default_rng(0)
+    labels, logits = gaussian([3000, 2000], generator, 1.0)
+    seeds = [gaussian([3000, 2000], generator, skill)[1] for skill in (0.7, 1.0, 1.3)]
+    alone, beside = (
+        ltmed.compare_predictions(labels, {"one": logits} | more).loc["one"] for more in ({}, {"three": seeds})
+    )
+    assert beside["high"] - beside["low"] > 3 * (alone["high"] - alone["low"])

@@ -123,7 +123,7 @@ def test_a_killed_study_resumes_to_the_same_results(archive, study, data, traine
         "--out=killed",
     ]
     with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and len(list(Path("killed/stages").glob("[!.]*"))) < 16:
+        while process.poll() is None and len(list(Path("killed/stages").glob("[!.]*/stage.json"))) < 16:
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL

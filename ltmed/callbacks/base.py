@@ -153,6 +153,10 @@ class SlotCallback(Callback):
 
     def before_train(self) -> None:
         """Build the parts in the first epoch."""
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Call `start`, once in each fit."""
         if not self._started:
             labels = training_labels(self.learn)
             counts = torch.from_numpy(count_classes(labels.numpy(), getattr(self.learn.dls, "c", 0)))

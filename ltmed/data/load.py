@@ -167,7 +167,9 @@ def examine_data(
     source = replace(source, problems=problems, notes=source.notes + _grouping_notes(source))
     source, held_out = _hold_out(source, hold_out) if hold_out else (source, None)
     result = replace(arrange(source, ratio, flips, drop_overlap), held_out=held_out)
-    result.hierarchy = None if hierarchy is None else read_hierarchy(hierarchy, source.classes)
+    if hierarchy is not None:
+        parents = read_hierarchy(hierarchy, classes)[:, np.isin(classes, source.classes)]
+        result.hierarchy = parents[parents.any(1)]
     return _with_pool(result, unlabelled, size, drop_unusable) if unlabelled else result
 
 # %% ../../nbs/api/data/load.ipynb #a1020bce

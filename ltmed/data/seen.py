@@ -8,27 +8,28 @@ __all__ = ['seen_table', 'seen_share']
 # %% ../../nbs/api/data/seen.ipynb #5fcbfd46
 import base64
 import math
-from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 from scipy.special import bdtrc
 
 # %% ../../nbs/api/data/seen.ipynb #5ecb013a
-def _hashes(digests: Iterable[str]) -> np.ndarray:
-    return np.unique([int(digest[:15], 16) for digest in digests]).astype(np.int64)
+def _hashes(images: pd.DataFrame) -> np.ndarray:
+    hashes = pd.Series([int(digest[:15], 16) for digest in images["digest"]], dtype=np.int64)
+    return hashes.groupby(images["group"].to_numpy()).min().to_numpy()
 
 
-def seen_table(digests: Iterable[str]) -> str:
-    """The table for images with these pixel digests, as text."""
-    hashes = _hashes(digests)
+def seen_table(images: pd.DataFrame) -> str:
+    """The table for images with a pixel `digest` and a `group`, as text."""
+    hashes = _hashes(images)
     bits = np.zeros(8 * math.ceil(len(hashes) / math.log(2) / 8), bool)
     bits[hashes % len(bits)] = True
     return base64.b64encode(np.packbits(bits).tobytes()).decode()
 
 
-def seen_share(table: str, digests: Iterable[str]) -> float:
-    """The estimated share of these images that the table has seen, or 0 if chance explains it."""
+def seen_share(table: str, images: pd.DataFrame) -> float:
+    """The estimated share of these patients that the table has seen, or 0 if chance explains it."""
     bits = np.unpackbits(np.frombuffer(base64.b64decode(table), np.uint8))
-    hits = bits[_hashes(digests) % len(bits)]
+    hits = bits[_hashes(images) % len(bits)]
     is_overlap = hits.any() and bdtrc(int(hits.sum()) - 1, len(hits), bits.mean()) < 1e-4
     return float((hits.mean() - bits.mean()) / (1 - bits.mean())) if is_overlap else 0.0

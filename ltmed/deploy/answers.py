@@ -8,6 +8,7 @@ __all__ = ['COVERAGES', 'describe_sets', 'stored', 'Answers']
 # %% ../../nbs/api/deploy/answers.ipynb #92f11e60
 import warnings
 from collections.abc import Mapping
+from decimal import ROUND_FLOOR, Context
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,18 @@ COVERAGES = ("0.8", "0.9", "0.95", "0.99")
 _FEWEST_TO_ESTIMATE = 50
 
 
-def describe_sets(labels: np.ndarray, logits: np.ndarray, patients: np.ndarray, origin: str) -> dict[str, Any]:
-    """What a model stores for prediction sets: thresholds, and no image's own score."""
+def _rounded_down(threshold: float) -> float:
+    """Each threshold is some patient's probability. Two digits of its odds keep the coverage and hide the patient."""
+    odds = float(Context(2, ROUND_FLOOR).create_decimal(threshold / max(1 - threshold, 1e-12)))
+    return odds / (1 + odds)
+
+
+def describe_sets(labels: np.ndarray, logits: np.ndarray, patients: np.ndarray) -> dict[str, Any]:
+    """What a model stores for prediction sets."""
     probabilities = chances(logits, labels.ndim == 2)
     found = {level: set_thresholds(labels, probabilities, float(level), patients) for level in COVERAGES}
-    thresholds = {level: values.tolist() for level, (values, _) in found.items()}
-    return {"origin": origin, "patients": found[COVERAGES[0]][1].tolist(), "thresholds": thresholds}
+    thresholds = {level: list(map(_rounded_down, values)) for level, (values, _) in found.items()}
+    return {"patients": found[COVERAGES[0]][1].tolist(), "thresholds": thresholds}
 
 
 def stored(about: Mapping[str, Any], name: str) -> Any:

@@ -26,7 +26,7 @@ def _from_file(path: Path, classes: list[str]) -> pd.DataFrame:
     for cells in read_cells(path).values():
         is_class = cells.map(plain).isin(names).to_numpy()
         if is_class.any():
-            column = is_class.sum(0).argmax()
+            column = cells.map(plain).where(is_class).nunique().argmax()
             first = is_class[:, column].argmax()
             table = cells.iloc[first:, column:].set_index(cells.columns[column])
             table = table.loc[:, (table != "").any()]
@@ -59,7 +59,11 @@ def _by_class(given: Any, classes: list[str]) -> pd.DataFrame:
         table = pd.DataFrame.from_dict(dict(given), "index")
     elif isinstance(given, pd.DataFrame | pd.Series):
         table = pd.DataFrame(given)
-        if table.shape[1] > 1 and not pd.api.types.is_numeric_dtype(table.iloc[:, 0]):
+        first = table.iloc[:, 0]
+        is_names = isinstance(table.index, pd.RangeIndex) and sorted(map(str, first)) == sorted(classes)
+        if table.shape[1] > 1 and (
+            not pd.api.types.is_numeric_dtype(first) or (is_names and str(first.name) not in classes)
+        ):
             table = table.set_index(table.columns[0])
     elif np.shape(given)[:1] == (len(classes),):
         table = pd.DataFrame(np.asarray(given), classes)

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from ..data.images import is_image
 from ..data.walk import files_below
@@ -48,7 +47,7 @@ def each_image(inputs: Input | Iterable[Input]) -> Iterator[Path | np.ndarray]:
                 f"Cannot read a {inputs.dtype} array of shape {inputs.shape}. Give uint8 with 1 or 3 channels last."
             )
         yield from map(np.atleast_3d, batch)
-    elif isinstance(inputs, Tensor) or not hasattr(inputs, "__iter__"):
+    elif hasattr(inputs, "detach") or not hasattr(inputs, "__iter__"):
         raise LtmedError(f"Cannot predict on a {type(inputs).__name__}. Give paths or uint8 NumPy arrays.")
     else:
         for item in inputs:

@@ -6,17 +6,20 @@
 __all__ = ['export_onnx']
 
 # %% ../../nbs/api/deploy/onnx.ipynb #b29319e3
+import base64
 import json
 import logging
 import warnings
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.numpy import save
 from torch import Tensor, nn
 
+from .predictor import MODEL_FORMAT, Predictor
+from .runtime import NEEDS_ONNX
 from ..errors import LtmedError
 from ..files import atomic
 from ..models.network import to_float
@@ -27,13 +30,13 @@ _TOLERANCE = 1e-3
 
 
 class _Deployed(nn.Module):
-    def __init__(self, network: nn.Module, task: str) -> None:
+    def __init__(self, network: nn.Sequential, task: str) -> None:
         super().__init__()
         self.network, self.task = network, task
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits = self.network(to_float(images))
-        return logits.sigmoid() if self.task == MULTI_LABEL else logits.softmax(1)
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.network[1](features := self.network[0](to_float(images)))
+        return logits.sigmoid() if self.task == MULTI_LABEL else logits.softmax(1), logits, features
 
 
 def _probes(side: int, channels: int) -> np.ndarray:
@@ -53,7 +56,7 @@ def _graph(module: nn.Module, example: np.ndarray) -> Any:
                 module.eval(),
                 (torch.from_numpy(example),),
                 input_names=["images"],
-                output_names=["probabilities"],
+                output_names=["probabilities", "logits", "features"],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -68,25 +71,27 @@ def _graph(module: nn.Module, example: np.ndarray) -> Any:
     return graph
 
 
-def export_onnx(
-    network: nn.Module, about: Mapping[str, Any], path: Path, predict: Callable[[np.ndarray], np.ndarray]
-) -> Path:
-    """Write `network` to `path`, if ONNX Runtime then agrees with `predict`."""
+def export_onnx(network: nn.Sequential, model: Predictor, path: Path) -> Path:
+    """Write `network` to `path`, if ONNX Runtime then agrees with `model`."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise LtmedError('ONNX export needs more packages. In ltmed\'s folder, run pip install ".[onnx]".') from error
+        raise LtmedError(NEEDS_ONNX) from error
+    about = model.description
     if path.suffix.lower() != ".onnx":
         raise LtmedError(f"{path} does not end in .onnx. Choose another name.")
     probes = _probes(about["preprocessing"]["stored_side"], about["preprocessing"]["channels"])
     graph = _graph(_Deployed(network, about["task"]), probes[:2])
     for name in ("classes", "task", "thresholds", "preprocessing", "assumed_prevalence"):
         graph.metadata_props.add(key=name, value=json.dumps(about.get(name)))
+    graph.metadata_props.add(key="description", value=json.dumps(about | {"format_version": MODEL_FORMAT}))
+    detector = save(model.detector._asdict() if model.detector else {})
+    graph.metadata_props.add(key="detector", value=base64.b64encode(detector).decode())
     content = graph.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for batch in (probes[:1], probes):
-        gap = np.abs(session.run(None, {"images": batch})[0] - predict(batch)).max()
+        gap = np.abs(session.run(None, {"images": batch})[0] - model.chances(model.logits(batch))).max()
         if not gap <= _TOLERANCE:
             raise LtmedError(f"ONNX Runtime differs from torch by {gap:.3g} in a probability, so nothing is written.")
     with atomic(path) as draft:

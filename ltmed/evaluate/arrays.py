@@ -65,6 +65,8 @@ def checked(labels: Any, scores: Any, classes: Sequence[str] | None = None) -> S
     """A user's labels and scores, or an error that says what is wrong with them."""
     if isinstance(scores, pd.DataFrame):
         scores = scores.select_dtypes("number").rename(columns=str)
+        # With classes that are numbers, these columns of a saved table are numbers too.
+        scores = scores.loc[:, ~scores.columns.str.fullmatch(r"image|prediction|decision|prediction_set|Unnamed: \d+")]
         is_named = classes is not None and set(map(str, classes)) <= set(scores)
         scores = scores[list(map(str, classes))] if is_named and classes is not None else scores
         classes = list(scores) if classes is None else classes

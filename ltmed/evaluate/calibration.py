@@ -93,4 +93,6 @@ def fit_calibration(
         typical = np.bincount(places, assumed[is_measured]) / np.bincount(places)
         assumed = np.where(is_measured, assumed, np.interp(sizes, levels, typical))
     shares = chances(assumed[None], is_multi)[0].clip(1e-300, 1 - 1e-15)
+    # Half an image would be a large share where hardly any label is known.
+    prevalence = np.where(shown > 0, prevalence, np.minimum(prevalence, shares))
     return Calibration(scale, shares, prevalence / (1 if is_multi else prevalence.sum()), is_multi)

@@ -6,6 +6,7 @@
 __all__ = ['RATES', 'subgroups', 'Evaluation', 'score_predictions']
 
 # %% ../../nbs/api/evaluate/cohort.ipynb #438deeb9
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -66,6 +67,7 @@ class Evaluation:
     specificity: float = 0.95
     order: Sequence[str] | None = None
     deviations: Any = None
+    knows_counts: bool = True  # False if `training_counts` only order the classes.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.specificity, int | float) and 0 < self.specificity <= 1):
@@ -117,6 +119,8 @@ class Evaluation:
         rows = (self.labels >= 0).reshape(len(self.labels), -1).any(1)
         labels, logits, decisions = self.labels[rows], self.logits[rows], self.decisions[rows]
         scores = run_scores(labels, logits, decisions, self.groups, self.training_counts, self.specificity)
+        if not self.knows_counts:
+            scores = {name: value for name, value in scores.items() if not name.endswith(("_shot", "tailed_accuracy"))}
         if self.order is not None:
             deviations = self.deviations
             if np.ndim(deviations):
@@ -145,7 +149,9 @@ class Evaluation:
         return [table[["images"]].assign(**{rate: cells(table, rate) for rate in RATES}) for table in tables]
 
     def __repr__(self) -> str:
-        return "\n".join([self.title(), *self.notes, *(f"\n{table.to_string()}" for table in self.text_tables())])
+        scores = ", ".join(f"{name} {value:.3g}" for name, value in self.summary["value"].dropna().items())
+        tables = [f"\n{table.to_string()}" for table in self.text_tables()]
+        return "\n".join([self.title(), *self.notes, *tables, f"\n{textwrap.fill(scores, 110)}"])
 
     def _repr_html_(self) -> str:
         from ltmed.report.cohort import cohort_fragment  # The report is built on this module.
@@ -192,4 +198,5 @@ def score_predictions(
         specificity=specificity,
         order=order,
         deviations=deviations,
+        knows_counts=training_counts is not None,
     )

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 # %% ../../nbs/api/evaluate/collection.ipynb #444bfd1d
-_SHARES, _REPEATS, _OTHERS = (0.125, 0.25, 0.5, 1.0), 5, 200
+_SHARES, _REPEATS, _RIVALS, _OTHERS = (0.125, 0.25, 0.5, 1.0), 5, 20, 200
 
 
 def learning_curves(
@@ -26,11 +26,12 @@ def learning_curves(
     reduction = PCA(min(64, *features.shape), random_state=0).fit(features)
     spread = np.sqrt(reduction.explained_variance_.mean()) + 1e-12
     features, held_out = (reduction.transform(part) / spread for part in (features, held_out))
-    members = pd.Series(labels).groupby(labels).indices
+    members, means = pd.Series(labels).groupby(labels).indices, pd.DataFrame(features).groupby(labels).mean()
     for label in np.intersect1d(classes, held_out_labels).tolist():
+        rivals = means.drop(label).sub(means.loc[label]).pow(2).sum(axis=1).nsmallest(_RIVALS).index
         for _ in range(_REPEATS):
             own = generator.permutation(members[label])
-            others = [generator.permutation(images)[:_OTHERS] for other, images in members.items() if other != label]
+            others = [generator.permutation(members[other])[:_OTHERS] for other in rivals]
             for count in sorted({max(1, round(share * len(own))) for share in _SHARES}):
                 used = np.concatenate([own[:count], *others])
                 with threadpool_limits(1):  # Threads slow a problem this small.
@@ -41,12 +42,12 @@ def learning_curves(
 
 
 def doubling_gains(curves: pd.DataFrame) -> pd.DataFrame:
-    """Each class's recall now, and its gain with twice the images. One image gives no curve."""
+    """Each class's recall now, and its gain with twice the images. It is NaN for one image, or none found."""
     rows = {}
     for label, curve in curves.groupby("label"):
         images, errors = curve["images"].to_numpy(), 100 - curve["recall"].to_numpy()
         # The extra point of error keeps a flawless class off the logarithm's pole.
-        slope = np.polyfit(np.log(images), np.log(errors + 1), 1)[0] if len(images) > 1 else np.nan
+        slope = np.polyfit(np.log(images), np.log(errors + 1), 1)[0] if len(images) > 1 and errors[-1] < 100 else np.nan
         gain = errors[-1] * (1 - 2 ** np.clip(slope, -1, 0))
         rows[label] = {"images": images[-1], "recall": 100 - errors[-1], "gain_if_doubled": gain}
     return pd.DataFrame.from_dict(rows, "index")

@@ -6,6 +6,7 @@
 __all__ = ['LEVEL', 'holm', 'comparison_table', 'verdict', 'compare_predictions', 'rank_across']
 
 # %% ../../nbs/api/evaluate/comparison.ipynb #0861f484
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def comparison_table(
     winner = best or table["avg"].fillna(0).idxmax()
     rivals = table.index.drop(winner)
     leads = _stacked(estimate(sample, methods[winner], methods[name]) for name in rivals)
-    luck = len(table) ** (np.sqrt(leads.seed_share[-1]) if best else 1)
+    luck = 2 * (len(table) / 2) ** (np.sqrt(leads.seed_share[-1]) if best else 1)
     table["p_worse"] = pd.Series(holm(_upper_tail(leads)[-1] * luck), rivals)
     table["tied_with_best"] = ~(table["p_worse"] < LEVEL)
     first = ["avg", "low", "high", "tied_with_best", "p_worse"]
@@ -90,7 +91,7 @@ def _against_plain(row: pd.Series, prefix: str, where: str) -> str:
 def verdict(table: pd.DataFrame, best: str) -> list[str]:
     """What a comparison table says, in plain sentences."""
     row, others = table.loc[best], table.drop(best)
-    tied, has_tail = others.index[others["tied_with_best"]].tolist(), pd.notna(row["tail"])
+    rivals, has_tail = others["tied_with_best"].drop("erm", errors="ignore"), pd.notna(row["tail"])
     if pd.isna(row["avg"]):
         return [f"{best} is the best method on validation. The test images measure no class."]
     tail = f", and its tail {row['tail']:.1f} ({row['tail_low']:.1f} to {row['tail_high']:.1f})" * has_tail
@@ -101,10 +102,10 @@ def verdict(table: pd.DataFrame, best: str) -> list[str]:
     if "erm" in others.index:
         sentences.append(_against_plain(row, "", "In avg"))
         sentences += [_against_plain(row, "tail_", "On the tail")] if has_tail else []
-    if tied:
-        sentences.append(f"The test images do not show it to be better than {_listed(tied)}.")
-    if worse := others.index.drop(tied).tolist():
-        sentences.append(f"It is clearly better than {_listed(worse) if tied else 'every other method'}.")
+    if rivals.any():
+        sentences.append(f"The test images do not show it to be better than {_listed(list(rivals.index[rivals]))}.")
+    if not rivals.all():
+        sentences.append(f"It is clearly better than {_listed(list(rivals.index[~rivals]))}.")
     if table["seeds"].max() == 1:
         sentences.append("With one seed, all this leaves out the luck of training, so it is too sure. Use 3 or more.")
     return sentences
@@ -132,7 +133,10 @@ def compare_predictions(
             scored = checked(labels, run, classes)
             classes = scored.classes
             runs.setdefault(name, []).append(scored.logits)
-    groups = frequency_groups(class_sizes(training_counts, scored))
+    counts = class_sizes(training_counts, scored)
+    if training_counts is None and counts.min() == counts.max():
+        warnings.warn("Every class has as many labels, so the tail is arbitrary. Pass training_counts.", stacklevel=2)
+    groups = frequency_groups(counts)
     sample = Sample(scored.labels, patient_numbers(patients, len(scored.labels)), groups)
     return comparison_table(sample, runs, best, baseline or "erm")
 

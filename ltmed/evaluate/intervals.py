@@ -123,7 +123,7 @@ def moderated(variances: np.ndarray, freedoms: np.ndarray) -> tuple[np.ndarray, 
     """Sample variances drawn towards their common value, with their new degrees of freedom."""
     usable = (freedoms > 0) & (variances > 1e-20)
     if usable.sum() < 2:
-        return variances, freedoms
+        return np.where(freedoms > 0, variances, variances.max()), freedoms
     halves, lent = freedoms[usable] / 2, (usable.sum() - 1) / 2
     logarithms = np.log(variances[usable]) - digamma(halves) + np.log(halves)
     excess = logarithms.var(ddof=1) - polygamma(1, halves).mean()

@@ -57,6 +57,10 @@ class Branches(nn.Module):
             split = _cut(backbone, probe(size), count, depth) if depth else None
         self.count, self.inner = count, _Copies(backbone, count, shares_input=True) if split is None else split
 
+    def batches(self) -> int:
+        """How many batches the input stacks: one, or under `separately` one for each branch."""
+        return 1 if any(isinstance(unit, _Copies) and unit.shares_input for unit in self.modules()) else self.count
+
     def take(self, branch: int, other: "Branches") -> None:
         """Give one branch the weights that it has in `other`."""
         for mine, theirs in zip(self.modules(), other.modules(), strict=True):

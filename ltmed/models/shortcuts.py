@@ -39,7 +39,9 @@ class SmallMapConv(nn.Module):
         if self.out_side == 2:
             kernel = kernel.index_select(1, self.taps)
         pixels = maps.permute(0, 2, 3, 1).flatten(1)
-        result = linear(pixels, kernel.reshape(-1, pixels.shape[1])).view(len(maps), -1, self.out_side, self.out_side)
+        result = linear(pixels, kernel.reshape(-1, pixels.shape[1])).view(
+            maps.shape[0], -1, self.out_side, self.out_side
+        )
         result = result.contiguous(memory_format=torch.channels_last)
         return result if self.bias is None else result + self.bias.to(result.dtype)[:, None, None]
 

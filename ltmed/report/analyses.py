@@ -90,7 +90,7 @@ def plot_norms_and_scores(study: Study) -> Figure:
 
 def plot_learning_curves(study: Study, curves: pd.DataFrame) -> Figure:
     """The table of `study.learning_curves()`. A dotted line extends each curve to twice the images."""
-    gains = study.where_to_collect(curves)
+    gains = study.where_to_collect(curves).dropna(subset="recall")
     rows, columns = math.ceil(len(gains) / 4), min(4, len(gains))
     figure = Figure(figsize=(9, 0.6 + 1.8 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()

@@ -6,6 +6,7 @@
 __all__ = ['save_table', 'save_figure', 'export_study']
 
 # %% ../../nbs/api/report/export.ipynb #1c941579
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -53,6 +54,9 @@ def save_figure(figure: Figure, path: str | Path) -> Path:
 def export_study(study: Study, folder: Path) -> Path:
     """Write `index.html`, `tables/` and `figures/`. An earlier export there is replaced."""
     claim_output(folder, "tables/comparison.tex")
+    # Not every study has these, and an earlier one's must not pass for its own.
+    for name, suffix in product(["shift", "confusion", "other_confusion"], [*_TABLE_FORMATS, ".pdf", ".svg"]):
+        (folder / ("tables" if suffix in _TABLE_FORMATS else "figures") / f"{name}{suffix}").unlink(missing_ok=True)
     for name, table in study_tables(study).items():
         for suffix in _TABLE_FORMATS:
             save_table(table, folder / "tables" / f"{name}{suffix}")

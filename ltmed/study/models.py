@@ -15,9 +15,9 @@ from ..deploy.answers import describe_sets
 from ..deploy.model import Model
 from ..evaluate.calibration import fit_calibration
 from ..evaluate.novelty import balanced_threshold, fit_virtual_logit
+from ..models.heads import head_logits
 from .runs import Outcome, Record, Runs
 from ..targets import as_findings
-from ..train.features import head_logits
 from ..train.result import STRUCTURE, StageResult
 
 # %% ../../nbs/api/study/models.ipynb #d30dc423
@@ -55,7 +55,8 @@ def _for_the_clinic(runs: Runs, record: Record) -> dict[str, Any]:
     }
     if "test_logits" in record:
         patients = runs.images("test")["group"].to_numpy()
-        about["sets"] = describe_sets(record["test_labels"], record["test_logits"], patients, "the test images")
+        about["sets"] = describe_sets(record["test_labels"], record["test_logits"], patients)
+        about["sets"] |= {"origin": "the test images", "seen": runs.about["data"]["seen_in_test"]}
     return about | ({"thresholds": record["thresholds"].tolist()} if "thresholds" in record else {})
 
 

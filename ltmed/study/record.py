@@ -136,9 +136,15 @@ class Study(Runs):
         from ltmed.evaluate.collection import doubling_gains
 
         gains = doubling_gains(self.learning_curves() if curves is None else curves)
+        unmeasured = np.flatnonzero(np.array(self.about["data"]["counts"]["val"]) == 0)
+        gains = gains.reindex(gains.index.union(unmeasured)).assign(
+            images=lambda table: self.training_counts[table.index]
+        )
         weights = 1 / np.bincount(self.groups)[self.groups[gains.index]] / len(set(self.groups))
         gains["avg_gain_per_100_images"] = 100 * weights * gains["gain_if_doubled"] / gains["images"]
-        return self._by_class(gains).sort_values("avg_gain_per_100_images", ascending=False, kind="stable")
+        return self._by_class(gains).sort_values(
+            "avg_gain_per_100_images", ascending=False, kind="stable", na_position="first"
+        )
 
     @cached_property
     def class_norms(self) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def read_about(folder: Path) -> dict[str, Any]:
     if about["format_version"] < 2:
         about["folds"], about["left_out"], about["data"]["task"] = 1, "", SINGLE_LABEL
     if about["format_version"] < 3:
-        about["data"] |= {"seen": None, "training_prevalence": None}
+        about["data"] |= dict.fromkeys(["seen", "seen_in_test", "training_prevalence"])
     return about
 
 

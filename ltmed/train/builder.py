@@ -22,6 +22,7 @@ from ..models.shortcuts import add_shortcuts
 from ..presets import Settings
 from ..recipe import Stage
 from .hardware import PRECISIONS, repeatable
+from .processes import DividedEncoder, process_count
 from .result import StageResult
 
 # %% ../../nbs/api/train/builder.ipynb #fe462256
@@ -95,7 +96,7 @@ class NetworkBuilder:
         settings = self.settings
         if settings.device == "cpu":
             add_shortcuts(network.backbone, settings.size)
-        encoder = Encoder(
+        encoder = (DividedEncoder if process_count() > 1 else Encoder)(
             self.backbone._replace(module=network.backbone), settings.size, PRECISIONS[settings.precision]
         )
         return encoder.to(settings.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -6,7 +6,6 @@
 __all__ = ['HELD_OUT', 'BestEpoch']
 
 # %% ../../nbs/api/train/checkpoint.ipynb #2989877a
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from torch import Tensor, nn
 from ..data.dataset import ImageData
 from ..errors import TrainingDiverged
 from ..evaluate.metrics import class_scores, group_scores
-from .features import head_logits
+from ..models.heads import head_logits
+from ..models.shortcuts import plain_state
 
 # %% ../../nbs/api/train/checkpoint.ipynb #4f29a883
 HELD_OUT = ("val", "test")
@@ -28,6 +28,7 @@ class BestEpoch:
         self.labels, self.groups = {split: data.labels(split) for split in HELD_OUT}, data.groups
         self.first_candidate, self.best_score = first_candidate, -np.inf
         self.history: list[dict[str, Any]] = []
+        self.encoder: dict[str, Tensor] = {}  # Its state, which is the caller's to keep.
 
     def latest_scores(self) -> list[float]:
         """Each class's validation score in the last epoch."""
@@ -48,5 +49,5 @@ class BestEpoch:
         if epoch < self.first_candidate or entry["val_avg"] < self.best_score:
             return False
         self.best_score, self.epoch = entry["val_avg"], epoch + 1
-        self.head, self.features, self.logits = deepcopy(head), features, logits
+        self.head, self.features, self.logits = plain_state(head), features, logits
         return True

@@ -15,6 +15,7 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,9 +25,9 @@ from ..data.dataset import ImageData
 from ..data.splits import SPLITS
 from ..data.store import decode
 from ..models.heads import Head
-from ..models.network import Encoder, classifier, evaluation_batch
+from ..models.network import Encoder, classifier
 from ..models.shortcuts import plain_state
-from ..presets import Settings
+from ..presets import Settings, evaluation_batch
 from ..recipe import Part, Stage, switch_epoch
 from ..schemes.base import Context, Earlier, Scheme
 from .builder import Network, NetworkBuilder
@@ -35,7 +36,9 @@ from .features import extract, frozen_copy, shift_statistics
 from .hardware import keep_freed_memory, repeatable
 from .learner import train_stage
 from .loader import BatchLoader, ImageStore
+from .processes import on_main
 from .result import StageResult
+from .snapshots import Snapshots
 
 # %% ../../nbs/api/train/engine.ipynb #b9507913
 MAXIMUM_VIEWS = 4
@@ -47,17 +50,23 @@ class _Job(NamedTuple):
     network: Network
     earlier: Sequence[StageResult]
     best: BestEpoch
-    after_step: Callable[[], None]
+    after_step: Callable[[], object]
+    snapshots: Snapshots | None
 
 
 class Engine:
-    """What all stages of a study share. `splits` are those to compute features for; a model alone needs fewer."""
+    """What all stages of a study share.
 
-    def __init__(self, data: ImageData, settings: Settings, splits: Sequence[str] = SPLITS) -> None:
-        self.splits = splits
+    A model that is trained without a record needs no test images, and nothing to resume from. `pixels` are the data's
+    decoded images, if another process has made them.
+    """
+
+    def __init__(
+        self, data: ImageData, settings: Settings, keeps_record: bool = True, pixels: np.ndarray | None = None
+    ) -> None:
+        self.keeps_record, self.splits, self._given = keeps_record, SPLITS if keeps_record else ("train", "val"), pixels
         self.data, self.settings, self.device = data, settings, torch.device(settings.device)
         self.augmentation = replace(AUGMENTATIONS[settings.augmentation], flips=data.flips)
-        self.labels = torch.tensor(data.labels("train"), device=self.device)
         self.class_counts = torch.from_numpy(data.counts())
         self.builder = NetworkBuilder(settings, len(data.classes))
         self.backbone, self.width = self.builder.backbone, self.builder.width
@@ -65,8 +74,13 @@ class Engine:
         keep_freed_memory()
 
     @cached_property
+    def labels(self) -> Tensor:
+        """The training labels, on the device. A process that only hands out tasks need not have that device."""
+        return torch.tensor(self.data.labels("train"), device=self.device)
+
+    @cached_property
     def _store(self) -> ImageStore:
-        return ImageStore(decode(self.data, self.settings.size), self.device)
+        return ImageStore(decode(self.data, self.settings.size) if self._given is None else self._given, self.device)
 
     @cached_property
     def _positions(self) -> dict[str, Tensor]:
@@ -76,7 +90,9 @@ class Engine:
         return positions | {"inputs": torch.cat([positions["train"], unlabelled])}
 
     def _images(self, split: str) -> Iterator[Tensor]:
-        return map(self._store.batch, self._positions[split].split(evaluation_batch(self.settings.size, self.device)))
+        return map(
+            self._store.batch, self._positions[split].split(evaluation_batch(self.settings.size, self.device.type))
+        )
 
     def _pixels(self, indices: Tensor) -> Tensor:
         return self._store.batch(self._positions["inputs"][indices])
@@ -157,17 +173,15 @@ class Engine:
 
         # The loader augments, and BatchNorm has been shifted.
         rest = replace(stage, augment=None, shift_batchnorm=False)
-        train_stage(model, loader, rest, settings, len(self.data.classes), job.after_step, score)
+        train_stage(model, loader, rest, settings, len(self.data.classes), job.after_step, score, job.snapshots)
 
     def _train_backbone(self, job: _Job, encoder: Encoder) -> None:
-        best_state: dict[str, Tensor] = {}
-
         def after_epoch(epoch: int, loss: float) -> None:
             if job.best.consider(epoch, loss, job.network.head, self._features(encoder, HELD_OUT)):
-                best_state.update(deepcopy(encoder.state_dict()))
+                job.best.encoder = deepcopy(encoder.state_dict())
 
         self._train(job, encoder, self._image_loader(job.stage), after_epoch)
-        encoder.load_state_dict(best_state)
+        encoder.load_state_dict(job.best.encoder)
         job.best.features |= self._features(encoder, ("train",))
 
     def _shift(self, encoder: Encoder, stage: Stage) -> None:
@@ -190,7 +204,7 @@ class Engine:
             self._train(job, nn.Identity(), self._feature_loader(encoder, backbone_stage, epochs, seed), after_epoch)
 
     def run(
-        self, stage: Stage, seed: int, earlier: Sequence[StageResult], folder: Path, after_step: Callable[[], None]
+        self, stage: Stage, seed: int, earlier: Sequence[StageResult], folder: Path, after_step: Callable[[], object]
     ) -> StageResult:
         """Run `stage` after the `earlier` ones of its recipe, and store it in `folder`."""
         started = time.perf_counter()
@@ -198,10 +212,12 @@ class Engine:
         keeper = None if stage.trains_backbone or stage.shift_batchnorm or stage.body else parent  # Of the backbone.
         backbone_stage = keeper.facts["backbone_stage"] if keeper else folder.name
         best = BestEpoch(self.data, switch_epoch(stage.switch(), stage.epoch_count(self.settings.epochs)))
+        snapshot = folder.with_suffix(".epoch")
+        snapshots = Snapshots(snapshot, self.device, best) if self.keeps_record else None
 
         with repeatable(_SEEDS_APART * seed + len(earlier), self.device):
             network = self.builder.for_stage(stage, parent, self.labels.cpu(), self.class_counts)
-            job, encoder = _Job(stage, network, earlier, best, after_step), self.builder.encoder(network)
+            job, encoder = _Job(stage, network, earlier, best, after_step, snapshots), self.builder.encoder(network)
             network.head.to(self.device)
             if stage.trains_backbone:
                 self._train_backbone(job, encoder)
@@ -214,9 +230,12 @@ class Engine:
                     network.head.to(self.device)
                 self._train_head(job, encoder, features, backbone_stage, seed)
 
-        tensors = {"head": plain_state(best.head), "logits": best.logits}
+        tensors = {"head": best.head, "logits": best.logits}
         if not keeper:
             tensors |= {"backbone": plain_state(encoder.backbone), "features": best.features}
         facts: dict[str, Any] = {"bodies": network.bodies, "features": network.width, "heads": network.heads}
         facts |= {"backbone_stage": backbone_stage, "chosen_epoch": best.epoch, "history": best.history}
-        return StageResult.write(folder, facts | {"seconds": time.perf_counter() - started}, tensors)
+        facts["seconds"] = time.perf_counter() - started + (snapshots.earlier_seconds if snapshots else 0)
+        result = on_main(lambda: StageResult.write(folder, facts, tensors))
+        snapshot.unlink(missing_ok=True)
+        return result

@@ -11,21 +11,28 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from fastai.callback.core import Callback, CancelFitException, CancelStepException, TrainEvalCallback
+from fastai.callback.core import (
+    Callback,
+    CancelEpochException,
+    CancelFitException,
+    CancelStepException,
+    TrainEvalCallback,
+)
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
 
-from ..callbacks.base import stage_objective
+from ..callbacks.base import slot_callbacks, stage_objective
 from ..callbacks.methods import stage_callbacks
-from ..errors import TrainingDiverged
+from ..errors import LtmedError, TrainingDiverged
 from ..losses.cross_entropy import BinaryCrossEntropy, CrossEntropy
 from ..losses.loss_func import LossFunc
 from ..optimizers import follow_schedule, make_optimizer
 from ..presets import Settings
-from ..recipe import Stage
+from ..recipe import Part, Stage
 from ..schemes.base import Scheme
 from .loader import BatchLoader
+from .snapshots import Snapshots
 
 # %% ../../nbs/api/train/learner.ipynb #320c345d
 class _Step(Callback):
@@ -53,7 +60,7 @@ class _Watch(Callback):
     order = 50
 
     def __init__(
-        self, after_step: Callable[[], None], after_epoch: Callable[[int, float], Sequence[float] | None]
+        self, after_step: Callable[[], object], after_epoch: Callable[[int, float], Sequence[float] | None]
     ) -> None:
         self.report_step, self.report_epoch = after_step, after_epoch
         self.step_losses: list[Tensor] = []
@@ -90,8 +97,23 @@ class _AlreadyComputed(LossFunc):
 class _TrainingLearner(Learner):
     """Validation is left to `after_epoch`, which uses a faster copy of the network."""
 
+    snapshots: Snapshots | None = None
+
     def _do_epoch_validate(self) -> None:
         pass
+
+    def _do_fit(self) -> None:
+        for callback in slot_callbacks(self):
+            callback.prepare()
+        carried = SimpleNamespace(class_scores=[])
+        parts, fixed = (self.model, list(self.cbs), self.opt.opt, carried), (Learner, BatchLoader, Part)
+        first = self.snapshots.resume(*parts, fixed=fixed) if self.snapshots else 0
+        self.train_iter, self.class_scores = first * len(self.dls.train), carried.class_scores
+        for self.epoch in range(first, self.n_epoch):  # noqa: B020
+            self._with_events(self._do_epoch, "epoch", CancelEpochException)
+            if self.snapshots and self.epoch + 1 < self.n_epoch:
+                carried.class_scores = self.class_scores
+                self.snapshots.save(self.epoch + 1)
 
 # %% ../../nbs/api/train/learner.ipynb #9d137494
 def train_stage(
@@ -100,8 +122,9 @@ def train_stage(
     stage: Stage,
     settings: Settings,
     classes: int,
-    after_step: Callable[[], None],
+    after_step: Callable[[], object],
     after_epoch: Callable[[int, float], Sequence[float] | None],
+    snapshots: Snapshots | None = None,
 ) -> None:
     """Train a network or a scheme. `after_epoch` gets the epoch and its loss, and may give validation scores."""
     watch = _Watch(after_step, after_epoch)
@@ -116,6 +139,7 @@ def train_stage(
     kind = _AlreadyComputed if isinstance(model, Scheme) else LossFunc
     plain_loss = kind(BinaryCrossEntropy() if loader.labels.ndim == 2 else CrossEntropy())
     learn = _TrainingLearner(loaders, model, plain_loss, cbs=callbacks, default_cbs=False)
+    learn.snapshots = snapshots
     if isinstance(model, Scheme):
         model.context.objective = partial(stage_objective, learn)
     factors = {"encoder": stage.backbone_rate, "head": float(stage.trains != "backbone")}
@@ -127,6 +151,9 @@ def train_stage(
     learn.opt = OptimWrapper(opt=make_optimizer(settings.optimizer, rates, settings.weight_decay))
     try:
         learn.fit(stage.epoch_count(settings.epochs))
+    except LtmedError as error:
+        error.args = (str(error).rpartition("\n\t")[2],)  # fastai puts the callback's name before it.
+        raise
     finally:
         # The Learner and its callbacks refer to each other, which would keep every stage's optimiser alive.
         learn.remove_cbs(callbacks)
