@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 from torchvision import transforms
 
-from benchmarks.job import BACKBONE, BATCH_SIZE, Job, average_recall, split_images
+from benchmarks.job import Job, average_recall, split_images
 from ltmed.data.dataset import ImageData
 
 
@@ -43,7 +43,9 @@ class Images(Dataset):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.transform(Image.fromarray(self.images[index]).convert("RGB")), self.labels[index]
+        image = self.images[index]
+        picture = Image.open(image) if isinstance(image, str) else Image.fromarray(image)
+        return self.transform(picture.convert("RGB")), self.labels[index]
 
 
 class Loop:
@@ -52,12 +54,12 @@ class Loop:
     def __init__(self, data: ImageData, job: Job) -> None:
         torch.manual_seed(job.seed)
         self.data, self.job = data, job
-        self.model: Any = timm.create_model(BACKBONE, pretrained=True, num_classes=len(data.classes)).to(job.device)
+        self.model: Any = timm.create_model(job.backbone, pretrained=True, num_classes=len(data.classes)).to(job.device)
         self.plain = {split: self._loader(split, augment=False) for split in ("train", "val", "test")}
 
     def _loader(self, split: str, augment: bool, **options: Any) -> DataLoader:
         images, workers = Images(self.data, split, self.job.size, augment), self.job.workers
-        return DataLoader(images, BATCH_SIZE, num_workers=workers, persistent_workers=workers > 0, **options)
+        return DataLoader(images, self.job.batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
 
     def _forward(self, images: Tensor) -> Tensor:
         with torch.autocast(self.job.device, torch.bfloat16, enabled=self.job.precision == "bf16"):

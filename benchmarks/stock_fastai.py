@@ -7,9 +7,11 @@ import numpy as np
 from fastai.vision import all as vision
 from torch import nn
 
-from benchmarks.job import BACKBONE, BATCH_SIZE, Job, average_recall, split_images
+from benchmarks.job import Job, average_recall, split_images
 from ltmed.data.dataset import ImageData
 from ltmed.data.splits import SPLITS
+
+WIDTHS = {"resnet18.tv_in1k": 512, "resnet50.a1_in1k": 2048}
 
 
 def fit(data: ImageData, job: Job) -> float:
@@ -39,13 +41,13 @@ def fit(data: ImageData, job: Job) -> float:
         item_tfms=vision.Resize(job.size),
         batch_tfms=augmentations,
     )
-    loaders = block.dataloaders(list(range(test_start)), bs=BATCH_SIZE, num_workers=job.workers, device=job.device)
-    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, len(data.classes)))
+    loaders = block.dataloaders(list(range(test_start)), bs=job.batch_size, num_workers=job.workers, device=job.device)
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[job.backbone], len(data.classes)))
     score = vision.AccumMetric(
         lambda truth, guess: average_recall(data, truth, guess), dim_argmax=-1, to_np=True, invert_arg=True, name="avg"
     )
     with TemporaryDirectory() as folder:
-        learn = vision.vision_learner(loaders, BACKBONE, custom_head=head, metrics=score, path=folder)
+        learn = vision.vision_learner(loaders, job.backbone, custom_head=head, metrics=score, path=folder)
         learn.unfreeze()
         if job.precision == "bf16":
             learn.to_bf16()

@@ -70,6 +70,8 @@ def test_two_processes_train_as_one():
     one, two = ltmed.load_study("one"), ltmed.load_study("two")
     for method in methods.split(","):
         for ours, theirs in zip(stages(one, method), stages(two, method), strict=True):
+            losses = [[epoch["loss"] for epoch in stage.facts["history"]] for stage in (ours, theirs)]
+            np.testing.assert_allclose(*losses, rtol=5e-4, err_msg=method)
             for name in ("backbone", "head"):
                 torch.testing.assert_close(theirs.tensors(name), ours.tensors(name), atol=2e-3, rtol=2e-3, msg=method)
     # Rounding alone shows that the work was divided.

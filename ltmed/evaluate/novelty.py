@@ -37,7 +37,9 @@ def fit_virtual_logit(features: np.ndarray, logits: np.ndarray, class_weights: n
     """The detector for a head with these effective weights, from training images."""
     rows = np.random.default_rng(0).permutation(len(features))[:20_000]
     features, logits = features[rows].astype(np.float32), logits[rows]
-    origin = -np.linalg.pinv(class_weights) @ (logits.mean(0) - class_weights @ features.mean(0))
+    origin = np.zeros_like(features[0])
+    if class_weights.shape[1] == len(origin):  # Otherwise the head has a layer before its classifier.
+        origin = -np.linalg.pinv(class_weights) @ (logits.mean(0) - class_weights @ features.mean(0))
     moved = features - origin
     directions = np.linalg.eigh(moved.T @ moved)[1][:, -max(1, min(512, min(features.shape) // 2)) :]
     detector = VirtualLogit(origin, directions, np.ones(1))

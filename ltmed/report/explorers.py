@@ -110,7 +110,8 @@ def explore_adjustment(study: Study, method: str | None = None, seed: int | None
     run = study.pick(method or study.leading[-1], seed)
     record, counts = study.records(*run)[0], study.training_counts
     labels, logits, weights = record["val_labels"], record["val_logits"], record["class_weights"]
-    products = StageResult(study.stage_folder(*run)).tensors("features")["val"].float().numpy() @ weights.T
+    features = StageResult(study.stage_folder(*run)).tensors("features")["val"].float().numpy()
+    products = features @ weights.T if features.shape[1] == weights.shape[1] else logits
     before = class_recalls(labels, logits.argmax(1), len(counts))
 
     def compute(tau: float, adjustment: float) -> _View:

@@ -10,17 +10,21 @@ from collections.abc import Iterable
 from copy import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..callbacks.frozen import hold_still
 from ..models.network import Encoder
-from ..models.shortcuts import for_inference
+from ..models.shortcuts import SmallMapConv, for_inference
 
 # %% ../../nbs/api/train/features.ipynb #5208458b
 def frozen_copy(encoder: Encoder) -> Encoder:
     """A copy of `encoder` that only evaluates."""
     frozen = copy(encoder)
     frozen._modules = {"backbone": for_inference(encoder.backbone)}
+    if encoder.precision != torch.float32:  # Autocast would narrow these weights again for every batch.
+        for layer in frozen.modules():
+            if type(layer) in (nn.Conv2d, nn.Linear, SmallMapConv):
+                layer.to(encoder.precision)
     return frozen
 
 

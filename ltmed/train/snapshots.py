@@ -68,11 +68,11 @@ class _State:
             return value
         if isinstance(value, Tensor | np.ndarray):
             number = numbers.setdefault(id(value), self.places.get(id(value), len(self.objects) + len(numbers)))
-            if number not in tensors:
-                tensors[number] = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+            if number not in tensors:  # A copy, because safetensors refuses views of one storage.
+                tensors[number] = torch.as_tensor(value).detach().to("cpu", copy=True)
             # A fused optimiser needs its moments in the memory layout of their parameters.
-            strides = torch.empty_like(tensors[number], device="meta").stride()
-            return ["tensor", number, strides, value.device.type] if isinstance(value, Tensor) else ["array", number]
+            device = value.device.type if isinstance(value, Tensor) else None
+            return ["tensor", number, value.shape, tensors[number].stride(), device]
         if id(value) in self.places:
             return ["object", self.places[id(value)]]
         for kind in (dict, list, tuple):
@@ -103,17 +103,14 @@ class _State:
                 [self._decode(one, file, made) for one in content]
             )
         if content not in made:
-            stored = file.get_tensor(str(content))
-            if kind == "array":
-                made[content] = stored.numpy().copy()
-            elif content < len(self.objects):  # In place, since functions and optimisers hold it too.
+            shape, strides, device = layout
+            stored = file.get_tensor(str(content)).clone().as_strided(shape, strides)
+            if content < len(self.objects):  # In place, since functions and optimisers hold it too.
                 made[content] = live = self.objects[content]
                 if not torch.equal(live.cpu(), stored):
                     live.detach().copy_(stored)
             else:
-                made[content] = torch.empty_strided(
-                    stored.shape, layout[0], dtype=stored.dtype, device=layout[1]
-                ).copy_(stored)
+                made[content] = stored.to(device) if device else stored.numpy()
         return made[content]
 
     def restore(self, states: dict[str, dict[str, Any]], file: Any) -> None:
@@ -163,11 +160,7 @@ class Snapshots:
             states, tensors = self.state.capture()
         except _Unknown:
             return
-        # Copies, because safetensors refuses views of one storage.
-        content = {
-            str(number): tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for number, tensor in tensors.items()
-        }
+        content = {str(number): tensor.as_strided([tensor.numel()], [1]) for number, tensor in tensors.items()}
         content |= {name: generator.get_rng_state() for name, generator in self.generators.items()}
         facts = json.dumps([next_epoch, self.earlier_seconds + now - self.started, states])
         with atomic(self.file) as draft:
