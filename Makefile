@@ -6,14 +6,14 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	$(BIN)/ltmed compare phantom --methods core --seeds 1
 
-# Notebooks get one thread each: workers that compete for cores with several are many times slower.
+# Each worker gets one thread: workers that compete for cores with several are many times slower.
 test: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python tests/check_export.py
 	LTMED_CACHE=off OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Starts from nothing, because nbdev leaves the module of a renamed notebook behind.
 export: .venv/.development

@@ -27,6 +27,7 @@ website:
           - tutorials/deploy.ipynb
           - tutorials/own_learner.ipynb
           - tutorials/own_method.ipynb
+          - tutorials/scale.ipynb
       - section: Methods
         contents:
           - api/methods/registry.ipynb

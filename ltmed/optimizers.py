@@ -23,9 +23,13 @@ def make_optimizer(kind: str, rates: Iterable[tuple[Tensor, float]], weight_deca
         {"params": members, "lr": rate, "peak": rate, "weight_decay": decay}
         for (rate, decay), members in grouped.items()
     ]
-    return (
-        torch.optim.AdamW(groups, fused=True) if kind == "adam" else torch.optim.SGD(groups, momentum=0.9, fused=True)
-    )
+    if kind == "adam":
+        return torch.optim.AdamW(groups, fused=True)
+    optimizer = torch.optim.SGD(groups, momentum=0.9, fused=True)
+    # If fp16 overflows in the first step, the fused kernel skips it and would leave these uninitialised.
+    for parameter in (parameter for members in grouped.values() for parameter in members):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def rate_factor(schedule: str, progress: float) -> float:

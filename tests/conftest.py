@@ -22,6 +22,7 @@ TINY = {"preset": "demo", "epochs": 3, "device": "cpu", "precision": "fp32", "pr
 LONGER = TINY | {"epochs": 5, "size": 8}
 # Not in order of frequency, and with names that break careless code.
 COUNTS = {"<b>rare</b>": 12, "common": 100, "=1+1": 30, "$x_$": 18}
+WITH_ALL_METHODS = ("analyses", "clinic", "deploy", "mechanisms", "methods", "multi_label")
 
 
 def shared(relative):
@@ -46,6 +47,14 @@ def write_folder(root, counts, shape=(16, 16, 3)):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{index}.png")
     return root
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The studies of all methods take a minute or two, so the tests that use them share one process."""
+    for item in items:
+        if item.path.stem in {f"test_{name}" for name in WITH_ALL_METHODS}:
+            item.add_marker(pytest.mark.xdist_group("all methods"))
 
 
 def pytest_runtest_setup(item):

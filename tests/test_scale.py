@@ -9,15 +9,16 @@ import sys
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import psutil
 import pytest
 import several_processes
 import torch
-from conftest import TINY, blobs, stages
+from conftest import TINY, blobs, stages, write_folder
 from distributed import LocalCluster
 
 import ltmed
@@ -182,9 +183,10 @@ def test_twenty_interrupts_lose_an_epoch_each_at_most(data, monkeypatch):
     assert needed < len(steps) <= needed + 20 * per_epoch
 
 
-def test_a_part_whose_state_cannot_be_stored_gets_no_snapshot():
+@pytest.mark.parametrize("state", [deque(), Random(0), np.array(["text"]), np.random.default_rng(0)])
+def test_a_part_whose_state_cannot_be_stored_gets_no_snapshot(state):
     layer = torch.nn.Linear(1, 1)
-    layer.recent = deque()
+    layer.state, layer.order = state, np.arange(3)[::-1]
     saver = snapshots.Snapshots(Path("one.epoch"), torch.device("cpu"))
     saver.resume(layer)
     saver.save(1)
@@ -196,6 +198,24 @@ def test_a_finished_study_returns_at_once_unless_a_file_is_missing(data, alone, 
     assert ltmed.compare(data, METHODS, 2, out="alone", **TINY).report in Path("alone/report.html").read_text()
     monkeypatch.setattr(Engine, "__init__", None)
     assert ltmed.compare(data, METHODS, 2, out="alone", **TINY).winner == alone.winner
+
+
+def test_renamed_files_are_not_taken_for_a_finished_study():
+    root = write_folder(Path("scans"), {"a": 20, "b": 10})
+    ltmed.compare(root, "erm", 1, out="study", **TINY)
+    for file in list(root.glob("*/*.png")):
+        file.rename(file.with_name(f"new{file.name}"))
+    assert "a/new0.png" in (ltmed.compare(root, "erm", 1, out="study", **TINY).folder / "split.csv").read_text()
+
+
+def test_a_lost_cluster_is_named(data):
+    class Lost(Executor):
+        def submit(self, *task):
+            (future := Future()).cancel()
+            return future
+
+    with pytest.raises(LtmedError, match="lost its scheduler"):
+        ltmed.compare(data, "erm", executor=Lost(), **TINY)
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,7 @@ class Scheme(nn.Module):
     def draw(self, source: InstanceSampler | Tensor, count: int) -> Tensor:
         """The next indices of a sampler, or of a pool of indices that is shuffled whenever it runs out."""
         queue = self._queues.get(source, torch.zeros(0, dtype=torch.long, device=self.context.index_device))
+        queue = queue.to(self.context.index_device)  # A resumed run may keep its images elsewhere.
         while len(queue) < count:
             fresh = source[torch.randperm(len(source))] if isinstance(source, Tensor) else source.indices()
             queue = torch.cat([queue, fresh.to(queue.device)])

@@ -91,7 +91,7 @@ class Request:
             f"{f', in {workers} processes' * (workers > 1)}."
         )
 
-    def _automatic_workers(self, backbone: torch.nn.Module) -> int:
+    def _automatic_workers(self) -> int:
         chains = [stages for recipe in self.recipes for _, stages in recipe.candidates()]
         parts = [part for stages in chains for stage in stages for part in stage.parts().values()]
         if (
@@ -102,8 +102,7 @@ class Request:
         ):
             return 1
         tasks = len({str(stages[0]) for stages in chains}) * len(self.options["seeds"])
-        parameters = sum(weight.numel() for weight in backbone.parameters())
-        return automatic_workers(self.settings, parameters, len(self.parts[0].positions("train")), tasks)
+        return automatic_workers(self.settings, len(self.parts[0].positions("train")), tasks)
 
     @contextmanager
     def trained(self, keeps_record: bool = True) -> Iterator[Study]:
@@ -117,7 +116,7 @@ class Request:
             check_recipe(recipe, torch.tensor(engine.data.labels("train")), engine.width)
         about, count = (
             self.about | {"network": describe_network(engine)},
-            self._automatic_workers(engine.backbone.module),
+            self._automatic_workers(),
         )
         with ExitStack() as stack:
             on_main(lambda: stack.enter_context(claim(folder, about)))
@@ -152,7 +151,8 @@ class Request:
 
     def compare(self) -> Study:
         """The study with all its files."""
-        key = request_key(self.about, self.recipes)
+        unknown = self.data.held_out.table["digest"].tolist() if self.data.held_out else []
+        key = request_key([self.about, _split_text(self.parts), unknown], self.recipes)
         if on_main(lambda: is_finished(self.folder, key)):
             if self.progress:
                 print(f"The study in {self.folder} is already done.")

@@ -10,7 +10,6 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, wait
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -178,16 +177,14 @@ class Runner:
         keys = {family: {key for one in chains for key in one.keys} for family, chains in families.items()}
         order = sorted(families, key=lambda family: -sum(missing.get(key, 0) for key in keys[family]))
         data, settings = self.engine.data, self.engine.settings
-        with shared_pixels(decode(data, settings.size), self.folder) as pixels, ExitStack() as stack:
+        with shared_pixels(decode(data, settings.size), self.folder) as pixels:
             common = (without_images(data), settings, pixels, (code_key(), weights_key(self.engine)))
             pending = {executor.submit(work, Task(*common, family[0], families[family])) for family in order}
-            for future in pending:
-                stack.callback(future.cancel)
             while pending:
                 done, pending = wait(pending, 1, FIRST_EXCEPTION)
                 for future in done:
                     self.stages.failures |= future.result()
-                for key in [key for key in missing if (self.stages.folder / key).exists()]:
+                for key in missing.keys() & self.stages.stored():
                     bar.update(missing.pop(key))
 
     def run(self, recipes: Sequence[Recipe], seeds: Sequence[int], executor: Executor | None = None) -> None:

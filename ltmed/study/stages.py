@@ -20,7 +20,9 @@ from ..errors import LtmedError, TrainingDiverged
 from ..presets import Settings
 from ..recipe import Stage
 from .keys import Candidate, code_key, weights_key
+from .workers import IN_USE
 from ..train.engine import Engine
+from ..train.processes import on_main
 from ..train.result import StageResult
 
 # %% ../../nbs/api/study/stages.ipynb #34c45fa1
@@ -30,12 +32,16 @@ class Stages:
     def __init__(self, engine: Engine, folder: Path) -> None:
         self.engine, self.folder, self.failures = engine, folder, dict[str, str]()
 
+    def stored(self) -> set[str]:
+        """The finished stages' keys. A network file system would remember a failed look for one by name."""
+        return {path.name for path in self.folder.glob("*")}
+
     def chain(self, candidate: Candidate, seed: int, after_step: Callable[[Stage], object]) -> list[StageResult] | str:
         """A candidate's finished stages, or why it failed."""
-        done: list[StageResult] = []
+        done, stored = list[StageResult](), on_main(self.stored)
         for stage, key in zip(candidate.stages, candidate.keys, strict=True):
             folder = self.folder / key
-            if key not in self.failures and not folder.exists():
+            if key not in self.failures and key not in stored:
                 try:
                     self.engine.run(stage, seed, done, folder, partial(after_step, stage))
                 except TrainingDiverged as failure:
@@ -78,6 +84,7 @@ def work(task: Task) -> dict[str, str]:
 
     with _ONE_AT_A_TIME:
         check()
+        IN_USE.add(task.pixels)
         engine = Engine(task.data, task.settings, pixels=np.load(task.pixels, mmap_mode="c"))
         if (code_key(), weights_key(engine)) != task.keys:
             raise LtmedError("A worker has another ltmed, torch or starting weights. Install the same everywhere.")

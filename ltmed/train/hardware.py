@@ -61,6 +61,7 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
         if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))  # Snapshots and SAM ask for the current one.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             was_on, only_warned = (
                 torch.are_deterministic_algorithms_enabled(),

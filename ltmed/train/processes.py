@@ -8,6 +8,7 @@ __all__ = ['process_count', 'is_main', 'join_processes', 'wait_for_all', 'on_mai
 # %% ../../nbs/api/train/processes.ipynb #30d1f0fb
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +44,10 @@ def join_processes(device: str) -> None:
             raise LtmedError(
                 'Several processes need accelerate. In ltmed\'s folder, run pip install ".[scale]".'
             ) from error
-        PartialState(cpu=device == "cpu" or not torch.cuda.is_available())
+        if device.lower() not in ("auto", "cpu", "cuda"):
+            raise LtmedError(f"A launcher gives each process its own device, so leave out --device {device}.")
+        # The others wait while the first writes a large report.
+        PartialState(cpu=device.lower() == "cpu" or not torch.cuda.is_available(), timeout=timedelta(hours=6))
 
 
 def wait_for_all() -> None:
@@ -106,15 +110,17 @@ def _whole_batch_norm(
     """torch's SyncBatchNorm runs only on GPUs, and drops the activation that timm puts into its BatchNorm layers."""
     if not training:
         return batch_norm(maps, running_mean, running_var, weight, bias, training, momentum, eps)
-    wide = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    variance, mean = (part.double() for part in torch.var_mean(wide, [0, *range(2, maps.ndim)], correction=0))
-    mean, square = _Shared.apply(_Sum.apply(torch.stack([mean, variance + mean**2]) / process_count()))[0]
-    mean, variance, count = mean.to(wide), (square - mean**2).to(wide), process_count() * maps[:, 0].numel()
+    # Each operation takes the maps as they are, so that no float32 copy is kept for the backward pass.
+    others, count = [0, *range(2, maps.ndim)], process_count() * maps[:, 0].numel()
+    sums = [maps.sum(others, dtype=torch.float32), torch.linalg.vector_norm(maps, 2, others, dtype=torch.float32) ** 2]
+    mean, square = _Shared.apply(_Sum.apply(torch.stack(sums)))[0] / count
+    variance = (square - mean**2).clamp(min=0)
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.detach(), momentum)
         running_var.lerp_(variance.detach() * count / (count - 1), momentum)
     shape, scale = (-1, *[1] * (maps.ndim - 2)), (variance + eps).rsqrt() * (1 if weight is None else weight)
-    return ((wide - mean.view(shape)) * scale.view(shape) + (0 if bias is None else bias.view(shape))).to(maps.dtype)
+    shift = (0 if bias is None else bias) - mean * scale
+    return torch.addcmul(shift.view(shape), maps, scale.view(shape)).to(maps.dtype)
 
 
 class _WholeBatchStatistics(TorchFunctionMode):

@@ -33,12 +33,16 @@ class StageResult:
     @classmethod
     def write(cls, folder: Path, facts: dict[str, Any], tensors: Mapping[str, Mapping[str, Tensor]]) -> "StageResult":
         """Store a stage. Its folder appears whole or not at all."""
-        with atomic(folder) as draft:
-            write_json(draft / "stage.json", facts)
-            for name, group in tensors.items():
-                (draft / f"{name}.safetensors").write_bytes(
-                    save({key: value.contiguous() for key, value in group.items()})
-                )
+        try:
+            with atomic(folder) as draft:
+                write_json(draft / "stage.json", facts)
+                for name, group in tensors.items():
+                    (draft / f"{name}.safetensors").write_bytes(
+                        save({key: value.contiguous() for key, value in group.items()})
+                    )
+        except LtmedError:
+            if not (folder / "stage.json").exists():  # Or else a worker that was given up for dead has finished it.
+                raise
         return cls(folder)
 
     @property

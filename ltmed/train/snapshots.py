@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,14 @@ def _attributes(thing: object) -> dict[str, Any]:
     return {name: value for name, value in vars(thing).items() if name not in _MODULE_INTERNALS}
 
 
+def _copied(value: Tensor | np.ndarray) -> Tensor:
+    if isinstance(value, Tensor) and not value.is_sparse:
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+        return torch.from_numpy(value.copy())
+    raise _Unknown
+
+
 class _State:
     """The objects below `roots`. Those of the types `fixed` are not entered."""
 
@@ -69,11 +78,11 @@ class _State:
         if isinstance(value, Tensor | np.ndarray):
             number = numbers.setdefault(id(value), self.places.get(id(value), len(self.objects) + len(numbers)))
             if number not in tensors:  # A copy, because safetensors refuses views of one storage.
-                tensors[number] = torch.as_tensor(value).detach().to("cpu", copy=True)
+                tensors[number] = _copied(value)
             # A fused optimiser needs its moments in the memory layout of their parameters.
             device = value.device.type if isinstance(value, Tensor) else None
             return ["tensor", number, value.shape, tensors[number].stride(), device]
-        if id(value) in self.places:
+        if id(value) in self.places and not isinstance(value, Random):
             return ["object", self.places[id(value)]]
         for kind in (dict, list, tuple):
             if isinstance(value, kind):
