@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -36,7 +37,11 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
     """`map` on all cores, since decoders release the interpreter lock. Slices keep an interrupt prompt."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(items), 256):
-            yield from pool.map(function, items[start : start + 256])
+            piece, started = items[start : start + 256], time.perf_counter()
+            # Thumbnails decode faster than threads can pass the lock, so a few are timed first.
+            first = [function(item) for item in piece[: len(piece) // 64]]
+            is_quick = time.perf_counter() - started < 4e-4 * len(first)
+            yield from chain(first, (map if is_quick else pool.map)(function, piece[len(first) :]))
 
 
 def pixel_digest(pixels: np.ndarray) -> str:

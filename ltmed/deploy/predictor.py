@@ -68,10 +68,12 @@ class Predictor:
         """The network's output for uint8 images that `to_square` has fitted."""
         return self.features_and_logits(squares)[1]
 
-    def outputs(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def outputs(self, squares: np.ndarray, with_novelty: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The logits, and how unfamiliar each image is."""
         features, logits = self.features_and_logits(squares)
-        return logits, self.detector.scores(features, logits) if self.detector else np.full(len(logits), np.nan)
+        return logits, self.detector.scores(features, logits) if self.detector and with_novelty else np.full(
+            len(logits), np.nan
+        )
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """Probabilities: of each finding, or over the classes."""
@@ -83,18 +85,21 @@ class Predictor:
         stored(self.description, "calibration")
         return pd.Series(self.description["assumed_prevalence"], self.classes)
 
-    def _passes(self, inputs: Input | Iterable[Input]) -> Iterator[tuple[list[str], np.ndarray, np.ndarray, int]]:
+    def _passes(
+        self, inputs: Input | Iterable[Input], with_novelty: bool
+    ) -> Iterator[tuple[list[str], np.ndarray, np.ndarray, int]]:
         images, done = each_image(inputs), 0
         while (batch := list(islice(images, self._batch_size))) or not done:
             names = [str(image if isinstance(image, Path) else row) for row, image in enumerate(batch, start=done)]
-            yield names, *self.outputs(self.squares(batch)), done
+            yield names, *self.outputs(self.squares(batch), with_novelty), done
             done += len(batch)
 
     def stream(self, inputs: Input | Iterable[Input], **options: Any) -> Iterator[pd.DataFrame]:
         """The table of `predict`, a batch at a time. `inputs` may be endless, unless the prevalence is estimated."""
         answers = Answers(self.description, **options)
-        passes = list(self._passes(inputs)) if answers.must_estimate else self._passes(inputs)
+        passes: Iterable[Any] = self._passes(inputs, with_novelty=answers.novelty is not None)
         if answers.must_estimate:
+            passes = list(passes)
             answers.estimate(np.concatenate([logits for _, logits, *_ in passes]))
         return starmap(answers.table, passes)
 

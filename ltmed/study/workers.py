@@ -73,7 +73,9 @@ def local_workers(count: int) -> Iterator[Executor]:
     threads = dict.fromkeys(
         ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(max(1, _cores() // count))
     )
-    executor = loky.ProcessPoolExecutor(count, initializer=_follow, initargs=(os.getpid(),), env=threads)
+    # loky would take a network's memory for a leak, and start the worker again after each task.
+    environment = threads | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+    executor = loky.ProcessPoolExecutor(count, initializer=_follow, initargs=(os.getpid(),), env=environment)
     try:
         yield executor
     finally:
