@@ -65,7 +65,7 @@ def stripes(count):
 
 def test_a_study_and_its_model_notice_other_images(study, data):
     stored, live = (study.ood(stripes(30), given, "erm").loc["erm"] for given in (None, data))
-    assert len(live) == 8 and live.loc[["mahalanobis", "vim", "knn"], "auroc"].min() > 95
+    assert len(live) == 9 and live.loc[["mahalanobis", "vim", "knn"], "auroc"].min() > 95
     pd.testing.assert_frame_equal(stored, live.drop("odin"), atol=0.5)
     model = ltmed.load_model(study.model("erm").save("model"))
     assert model.predict(stripes(30), flag_unfamiliar=True)["unfamiliar"].all()
@@ -80,6 +80,6 @@ def test_held_out_classes_take_no_part_and_are_scored_as_unknown(archive, data):
     assert np.bincount(rest.source.labels).tolist() == [12, 100, 18]
     assert not set(rest.held_out.table["digest"]) & set(rest.table["digest"])
     table = pd.read_csv(ltmed.compare(rest, "erm", 1, **TINY).folder / "ood.csv")
-    assert len(table) == 8 and table["auroc"].between(0, 100).all()
+    assert len(table) == 9 and table["auroc"].between(0, 100).all()
     with pytest.raises(LtmedError, match="Did you mean 'common'"):
         ltmed.load_data(archive, hold_out="comon")

@@ -71,7 +71,7 @@ class Predictor:
     def outputs(self, squares: np.ndarray, with_novelty: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The logits, and how unfamiliar each image is."""
         features, logits = self.features_and_logits(squares)
-        return logits, self.detector.scores(features, logits) if self.detector and with_novelty else np.full(
+        return logits, self.detector.residuals(features) if self.detector and with_novelty else np.full(
             len(logits), np.nan
         )
 

@@ -62,10 +62,10 @@ def _for_the_clinic(runs: Runs, record: Record) -> dict[str, Any]:
 
 def _detector(features: dict[str, Features], record: Record) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     detector = fit_virtual_logit(*features["train"], record["class_weights"])
-    threshold = balanced_threshold(record["val_labels"], detector.scores(*features["val"]))
+    threshold = balanced_threshold(record["val_labels"], detector.residuals(features["val"].features))
     split = "test" if "test_logits" in record else "val"
     truth = as_findings(record[f"{split}_labels"], len(record["class_weights"])) == 1
-    is_flagged = detector.scores(*features[split]) > threshold
+    is_flagged = detector.residuals(features[split].features) > threshold
     flagged = [round(100 * float(is_flagged[rows].mean()), 1) if rows.any() else None for rows in truth.T]
     tensors = {f"detector.{name}": torch.from_numpy(part) for name, part in detector._asdict().items()}
     return {"threshold": threshold, "flagged": flagged}, tensors
