@@ -106,6 +106,7 @@ def test_a_model_without_test_images_needs_a_cohort_for_sets(data, cohort):
         "\ufeffOur clinic\r\n\r\nDiagnosis;Share\r\nB  C;25,0 %\r\n;\r\nA;75%\r\n",
         "\tn\t\n\ta\t300\n\tb c\t100\n",
         "a,3\nb c,1",
+        ",share,class,remark\n0,3,a,checked\n1,1,b c,\n",
     ],
 )
 def test_prevalence_as_people_save_it(text):

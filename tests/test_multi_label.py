@@ -16,7 +16,8 @@ from torch.utils.data import TensorDataset
 import ltmed
 from ltmed import LtmedError, Part, Recipe, Stage
 from ltmed.callbacks import DecoupledRetrain, DeferredReweight, MiSLAS, Mixup, Resample
-from ltmed.evaluate.metrics import choose_thresholds, finding_chances
+from ltmed.evaluate.metrics import choose_thresholds
+from ltmed.evaluate.probabilities import chances as probabilities
 from ltmed.losses.objective import objective
 from ltmed.mixing import MixedLabels
 
@@ -31,7 +32,7 @@ def test_scores_equal_scikit_learns_on_the_known_labels(findings_study):
     for column, name in enumerate(findings_study.classes):
         known = record["test_labels"][:, column] >= 0
         truth, logits = record["test_labels"][known, column], record["test_logits"][known, column]
-        said = finding_chances(logits) >= record["thresholds"][column]
+        said = probabilities(logits, is_multi=True) >= record["thresholds"][column]
         expected = [average_precision_score(truth, logits), roc_auc_score(truth, logits), f1_score(truth, said)]
         assert table.loc[name, ["AP", "AUC", "F1"]].tolist() == pytest.approx(100 * np.array(expected))
     row = pd.read_csv(findings_study.folder / "results.csv").set_index("method").loc["erm"]
@@ -46,7 +47,7 @@ def test_scores_equal_scikit_learns_on_the_known_labels(findings_study):
 )
 def test_no_threshold_has_a_better_f1(rows):
     truth, logits = np.array(rows).T
-    (threshold,), chances = choose_thresholds(truth[:, None], logits[:, None]), finding_chances(logits)
+    (threshold,), chances = choose_thresholds(truth[:, None], logits[:, None]), probabilities(logits, is_multi=True)
     assert f1_score(truth, chances >= threshold) == pytest.approx(
         max(f1_score(truth, chances >= cut) for cut in set(chances))
     )
@@ -70,7 +71,7 @@ def test_an_unknown_label_reaches_no_loss_and_no_gradient():
 def test_a_reloaded_model_makes_the_recorded_decisions(method, findings, findings_study):
     table = ltmed.load_model(findings_study.model(method).save("model")).predict(split_images(findings, "test"))
     record = findings_study.predictions(method)
-    chances = finding_chances(record["test_logits"])
+    chances = probabilities(record["test_logits"], is_multi=True)
     np.testing.assert_allclose(table[findings.classes], chances, atol=1e-4)
     expected = ["|".join(np.array(findings.classes)[row]) for row in findings_study.outcome(method, 0)[1]]
     is_clear = (abs(chances - record["thresholds"]) > 1e-5).all(1)

@@ -28,9 +28,13 @@ def _from_file(path: Path, classes: list[str]) -> pd.DataFrame:
         if is_class.any():
             column = cells.map(plain).where(is_class).nunique().argmax()
             first = is_class[:, column].argmax()
-            table = cells.iloc[first:, column:].set_index(cells.columns[column])
-            table = table.loc[:, (table != "").any()]
-            found.append(table.rename(columns=cells.iloc[first - 1].to_dict() if first else lambda _: ""))
+            header = cells.iloc[first - 1].to_dict() if first else dict.fromkeys(cells, "")
+            table = cells.iloc[first:].set_index(column)
+            # Columns of remarks hold no number, and a saved row index has no header.
+            kept = [
+                place for place in table if table[place].str.contains(r"\d").any() and (header[place] or place > column)
+            ]
+            found.append(table[kept].rename(columns=header))
     if len(found) != 1:
         raise LtmedError(
             f"It needs one table with a row for each of the classes {some(classes)}, and has {len(found)}."
