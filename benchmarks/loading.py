@@ -56,7 +56,7 @@ def load(root: Path) -> None:
 
 def train(root: Path) -> None:
     """One epoch of a very small network, so that the data's share shows."""
-    fit(root, size=SIZE, epochs=1, backbone="lcnet_035", pretrained=False, batch_size=64, progress=False)
+    fit(root, "erm", size=SIZE, epochs=1, backbone="lcnet_035", pretrained=False, batch_size=64, progress=False)
 
 
 def _timed(work: Callable[[Path], None], root: Path) -> dict[str, float]:

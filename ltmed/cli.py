@@ -100,11 +100,13 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     options = {name: value for name, value in options.items() if name in DATA_OPTIONS}
     options |= {name: getattr(arguments, name) for name in ("by", "split", "allow_unknown", "specificity")}
     if arguments.folder:
-        claim_output(Path(arguments.folder).expanduser(), "evaluation.html")
+        from ltmed.report.cohort import PAGE  # Plotting is slow to import, and only a folder needs it.
+
+        claim_output(Path(arguments.folder).expanduser(), PAGE)
     evaluation = load_model(arguments.model).evaluate(order=arguments.order and arguments.order.split(","), **options)
     print(evaluation)
     if arguments.folder:
-        print(f"\nReport: {evaluation.save(arguments.folder) / 'evaluation.html'}")
+        print(f"\nReport: {evaluation.save(arguments.folder) / PAGE}")
 
 
 def _report(arguments: argparse.Namespace) -> None:

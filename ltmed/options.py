@@ -37,6 +37,14 @@ def _number(kind: type, lowest: float, highest: float) -> _Parser:
     return parse
 
 
+def _duration(name: str, value: Any) -> int:
+    units = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+    found = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
+    if not (found and found[2] in units and 5 <= (seconds := float(found[1]) * units[found[2]]) <= 720 * 3600):
+        raise LtmedError(f"Option {name} must be a time from 5s to 720h, such as 90s, 10m or 2h, not {value!r}.")
+    return round(seconds)
+
+
 def _choice(*choices: str) -> _Parser:
     return lambda name, value: look_up(name, str(value).lower(), {choice: choice for choice in choices})
 
@@ -108,12 +116,17 @@ STUDY_OPTIONS = {
     "scheduler": Option(_text, "the address of a Dask scheduler whose workers train"),
 }
 TRAINING_OPTIONS = {
-    "preset": Option(_text, "quick, demo, monica or cifar; it sets all the training options"),
-    "backbone": Option(_text, "a timm name, torchvision/NAME, resnet32 or resnet8"),
+    "preset": Option(_text, "auto, quick, probe, adapt, monica, cifar or demo; it sets all the training options"),
+    "budget": Option(_duration, "the time for one run, such as 90s, 10m or 2h; it selects the auto preset"),
+    "backbone": Option(_text, "a timm name, torchvision/NAME, a hub's OWNER/NAME, a folder, resnet32 or resnet8"),
     "pretrained": Option(_switch, "start from the backbone's published weights"),
     "size": _SIZE,
     "epochs": Option(_number(int, 1, 100_000), "epochs of every method's first stage"),
     "batch_size": Option(_number(int, 2, 65_536), "images in a training step"),
+    "tuning": Option(
+        _choice("full", "frozen", "lora", "adapters"), "what of the backbone trains: full, frozen, lora or adapters"
+    ),
+    "rank": Option(_number(int, 1, 1024), "the width of LoRA or of the adapters"),
     "optimizer": Option(_choice("adam", "sgd"), "adam (decoupled weight decay) or sgd (momentum 0.9)"),
     "learning_rate": Option(_number(float, 1e-12, 1e12), "peak rate when the whole network trains"),
     "head_learning_rate": Option(_number(float, 1e-12, 1e12), "peak rate when only the head trains"),
@@ -121,7 +134,9 @@ TRAINING_OPTIONS = {
     "schedule": Option(
         _choice("cosine", "constant", "steps"), "course of the first stage's rate: cosine, constant or steps"
     ),
-    "augmentation": Option(_choice("standard", "monica", "cifar", "none"), "standard, monica, cifar or none"),
+    "augmentation": Option(
+        _choice("standard", "varied", "monica", "cifar", "none"), "standard, varied, monica, cifar or none"
+    ),
     "device": Option(_text, "auto, cpu, mps, cuda or cuda:N"),
     "precision": Option(_choice("auto", "fp32", "bf16", "fp16"), "auto, fp32, bf16 or fp16"),
 }

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import look_up
+from .errors import LtmedError, look_up
 
 # %% ../nbs/api/presets.ipynb #9814e24a
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Settings:
     augmentation: str
     device: str = "auto"
     precision: str = "auto"
+    tuning: str = "full"
+    rank: int = 8
 
 # %% ../nbs/api/presets.ipynb #1d8ceaab
 _QUICK = Settings(
@@ -47,7 +49,11 @@ _QUICK = Settings(
     schedule="cosine",
     augmentation="standard",
 )
+_FOUNDATION = replace(_QUICK, backbone="vit_small_patch14_dinov2.lvd142m", size=112)
 PRESETS = {
+    "auto": replace(_QUICK, preset="auto", size=64, batch_size=64),
+    "probe": replace(_FOUNDATION, preset="probe", tuning="frozen", augmentation="none"),
+    "adapt": replace(_FOUNDATION, preset="adapt", tuning="lora", batch_size=64),
     "quick": _QUICK,
     "demo": replace(
         _QUICK,
@@ -107,14 +113,17 @@ def evaluation_batch(size: int, device_type: str) -> int:
 
 
 def wanted_size(options: Mapping[str, Any]) -> int | None:
-    """The image size that `options` ask for, directly or through a preset."""
+    """The image size that `options` ask for, directly or through a preset. That of `auto` follows from the data."""
     preset = look_up("preset", options["preset"].lower(), PRESETS) if "preset" in options else None
-    return options.get("size", preset and preset.size)
+    return options.get("size", preset.size if preset and preset.preset != "auto" else None)
 
 
 def make_settings(options: dict[str, Any], training_images: int, default: str = "quick") -> Settings:
     """The preset named in `options`, or else `default`, overridden by the other options."""
     preset = look_up("preset", options.get("preset", default).lower(), PRESETS)
+    if "budget" in options and preset.preset != "auto":
+        raise LtmedError(f"Preset {preset.preset} fixes the size and the epochs. Leave out --preset or --budget.")
+    options = {name: value for name, value in options.items() if name != "budget"}
     keeps_protocol = "preset" in options and preset.preset in ("monica", "cifar")
     batch_size = preset.batch_size
     while not keeps_protocol and batch_size > 16 and training_images < 16 * batch_size:

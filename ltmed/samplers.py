@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['InstanceSampler', 'ClassBalancedSampler', 'PowerSampler', 'ReversedSampler', 'EffectiveNumberSampler', 'CloudSampler',
-           'OverSampler', 'UnderSampler']
+           'shuffled_members', 'OverSampler', 'UnderSampler']
 
 # %% ../nbs/api/samplers.ipynb #34bdd6fa
 import warnings
@@ -103,6 +103,14 @@ class CloudSampler(EffectiveNumberSampler):
         self.beta = self.beta + rise * rarity / rarity.max().clamp(min=1e-12)
 
 # %% ../nbs/api/samplers.ipynb #e5f80f19
+def shuffled_members(
+    labels: Tensor, class_counts: Tensor, generator: torch.Generator | None = None
+) -> tuple[Tensor, ...]:
+    """The images of each class, in a random order."""
+    order = torch.randperm(len(labels), generator=generator)
+    return order[labels[order].argsort(stable=True)].split(class_counts.long().tolist())
+
+
 class OverSampler(InstanceSampler):
     """Every image once, and repeats that bring each class up to `ratio` of the largest."""
 
@@ -121,8 +129,7 @@ class OverSampler(InstanceSampler):
         return self.class_counts.clamp(min=(self.ratio * self.class_counts.max()).ceil()) * (self.class_counts > 0)
 
     def indices(self) -> Tensor:
-        shuffled = torch.randperm(len(self.labels))
-        members = shuffled[self.labels[shuffled].argsort(stable=True)].split(self.class_counts.long().tolist())
+        members = shuffled_members(self.labels, self.class_counts)
         chosen = [
             torch.cat([images[:slots], images[torch.randint(len(images), (max(0, slots - len(images)),))]])
             for images, slots in zip(members, self.class_weights().long().tolist(), strict=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .recipe import switch_epoch
+from .optimizers import switch_epoch
 from .samplers import ClassBalancedSampler
 
 # %% ../nbs/api/scheduled_samplers.ipynb #015a4fe0

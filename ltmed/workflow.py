@@ -65,7 +65,7 @@ def compare(
 
 def fit(
     data: Any = None,
-    method: str | Recipe = "erm",
+    method: str | Recipe = "auto",
     *,
     seed: int = 0,
     out: str | Path | None = None,
@@ -73,7 +73,7 @@ def fit(
     progress: bool = True,
     **options: Any,
 ) -> Model:
-    """Train one method. Nothing stays on disk, unless `out` names a folder to resume from."""
+    """Train one method, by default `auto`. Nothing stays on disk, unless `out` names a folder to resume from."""
     recipes = select_methods([method])
     if not (isinstance(seed, Integral) and 0 <= seed < 2**32):
         raise LtmedError(f"The seed must be a whole number from 0 to {2**32 - 1:,}, not {seed!r}.")
@@ -84,5 +84,5 @@ def fit(
     with ExitStack() as stack:
         folder = out or on_main(lambda: stack.enter_context(TemporaryDirectory()))
         options |= {"out": folder, "share": out is None, "seeds": [int(seed)], "methods": recipes, "workers": 1}
-        with Request(data, options, progress).trained(keeps_record=bool(out)) as study:
+        with Request(data, options, progress, keeps_record=bool(out)).trained() as study:
             return study.model(recipes[0].id, seed)

@@ -15,8 +15,9 @@ from ltmed.evaluate.metrics import all_scores, group_scores
 from ltmed.losses.focal import Focal
 from ltmed.losses.objective import objective
 from ltmed.mixing import MixedLabels
+from ltmed.optimizers import switch_epoch
 from ltmed.randaugment import OPERATIONS, RandAugmenter
-from ltmed.recipe import PARTS, Part, switch_epoch
+from ltmed.recipe import PARTS, Part
 
 class_counts = st.one_of(
     st.lists(st.sampled_from([0, 1]) | st.integers(2, 200_000), min_size=2, max_size=12).filter(any),

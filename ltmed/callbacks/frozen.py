@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .base import SlotCallback, learner_head
+from ..errors import LtmedError
 from ..optimizers import follow_schedule, make_optimizer
 
 # %% ../../nbs/api/callbacks/frozen.ipynb #c50a3ea4
@@ -42,7 +43,9 @@ class TrainHead(SlotCallback):
             (parameter, self.peak_rate * (self.inherited_rate if name.startswith("inner.") else 1))
             for name, parameter in head.named_parameters()
         ]
-        rates = [(parameter, rate) for parameter, rate in rates if rate]
+        rates = [(parameter, rate) for parameter, rate in rates if rate and parameter.requires_grad]
+        if not rates:
+            raise LtmedError("The classifier has nothing to learn. Unfreeze it, or raise inherited_rate above 0.")
         self._trained = [parameter for parameter, _ in rates]
         self._optimizer = make_optimizer(self.optimizer_kind, rates, self.decay)
         self._optimizer.zero_grad()

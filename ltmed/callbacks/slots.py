@@ -19,7 +19,8 @@ from ..evaluate.metrics import class_scores
 from ..losses.objective import PerSampleLoss
 from ..models.heads import check_head
 from ..models.layers import block_at, evaluating, trace_blocks
-from ..recipe import Part, switch_epoch
+from ..optimizers import switch_epoch
+from ..recipe import Part
 from ..targets import SINGLE_LABEL, check_task
 
 # %% ../../nbs/api/callbacks/slots.ipynb #f6869807

@@ -74,9 +74,8 @@ def _class_problems(data: ImageData) -> list[Problem]:
         problems.append(Problem(f"No training image is known to be without {always}. Add some, or see --blank.", True))
     for split, word, effect in [("val", "validation", "left out of model selection"), ("test", "test", "not measured")]:
         if not data.counts(split).any():
-            ties = f" Or, if {' and '.join(data.source.grouped_by)} tie too much, set --group-column." * bool(
-                data.source.grouped_by
-            )
+            grouped_by = " and ".join(data.source.grouped_by)
+            ties = f" Or, if {grouped_by} tie too much, set --group-column." if grouped_by else ""
             problems.append(
                 Problem(f"There are too few distinct images or patients for a {word} set. Add more.{ties}", True)
             )

@@ -6,6 +6,7 @@
 __all__ = ['read_dataloaders']
 
 # %% ../../nbs/api/data/dataloaders.ipynb #0cf27796
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def _paths(column: Any) -> list[str] | None:
 
 
 def _pixels(columns: list[Any]) -> np.ndarray:
-    def pictures() -> Any:
+    def pictures() -> Iterator[np.ndarray]:
         return (np.atleast_3d(np.asarray(column[row])) for column in columns for row in range(len(column)))
 
     kinds = {(picture.dtype.name, *picture.shape) for picture in pictures()}

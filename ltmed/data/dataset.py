@@ -93,10 +93,8 @@ class Source:
         """The images at the positions `rows`."""
         images = self.images[rows] if isinstance(self.images, np.ndarray) else [self.images[row] for row in rows]
         findings = None if self.findings is None else self.findings[rows]
-        table, details = (
-            self.table.iloc[rows].reset_index(drop=True),
-            None if self.details is None else self.details.iloc[rows],
-        )
+        details = None if self.details is None else self.details.iloc[rows]
+        table = self.table.iloc[rows].reset_index(drop=True)
         return replace(self, table=table, images=images, findings=findings, details=details)
 
     def pixels(self, row: int) -> np.ndarray:

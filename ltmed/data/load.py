@@ -105,16 +105,15 @@ def _grouping_notes(source: Source) -> list[str]:
     return ["No patient or lesion ids were found. If a patient has several images, the scores may be too good."]
 
 
-def _with_pool(data: ImageData, unlabelled: str, size: int, drop_unusable: bool) -> ImageData:
+def _with_pool(data: ImageData, labelled: Source, unlabelled: str, size: int, drop_unusable: bool) -> ImageData:
     if unlabelled != "leftover":
-        data.unlabelled = read_unlabelled(Path(unlabelled), data.source, size)
+        data.unlabelled = read_unlabelled(Path(unlabelled), labelled, size)
         data.problems += [_settled(problem, drop_unusable) for problem in data.unlabelled.problems]
     elif data.leftover:
         data.unlabelled = data.source
     else:
-        raise LtmedError(
-            f"No training image of {data.name} is left over. Give --unlabelled a folder, or cut it with --ratio."
-        )
+        remedy = "" if data.source.protocol and data.source.protocol.is_cut else ", or cut it with --ratio"
+        raise LtmedError(f"No training image of {data.name} is left over. Give --unlabelled a folder{remedy}.")
     data.notes.append(f"{len(data.pool()[1]):,} unlabelled images serve the methods that can use them.")
     return data
 
@@ -165,12 +164,12 @@ def examine_data(
         source = read_files(source, size, not is_off(options.group_column))
     problems = [_settled(problem, drop_unusable) for problem in source.problems + problems]
     source = replace(source, problems=problems, notes=source.notes + _grouping_notes(source))
-    source, held_out = _hold_out(source, hold_out) if hold_out else (source, None)
-    result = replace(arrange(source, ratio, flips, drop_overlap), held_out=held_out)
+    kept, held_out = _hold_out(source, hold_out) if hold_out else (source, None)
+    result = replace(arrange(kept, ratio, flips, drop_overlap), held_out=held_out)
     if hierarchy is not None:
-        parents = read_hierarchy(hierarchy, classes)[:, np.isin(classes, source.classes)]
+        parents = read_hierarchy(hierarchy, classes)[:, np.isin(classes, kept.classes)]
         result.hierarchy = parents[parents.any(1)]
-    return _with_pool(result, unlabelled, size, drop_unusable) if unlabelled else result
+    return _with_pool(result, source, unlabelled, size, drop_unusable) if unlabelled else result
 
 # %% ../../nbs/api/data/load.ipynb #a1020bce
 def refuse_problems(data: ImageData) -> ImageData:

@@ -83,9 +83,8 @@ def read_npz(path: Path, class_names: list[str] | None = None) -> Source:
     try:
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as arrays:
             keys = {key.lower(): key for key in arrays.files}
-            splits = {f"{word}_": split for word, split in SPLIT_SPELLINGS.items() if f"{word}_images" in keys} or {
-                "": ""
-            }
+            splits = {f"{word}_": split for word, split in SPLIT_SPELLINGS.items() if f"{word}_images" in keys}
+            splits = splits or {"": ""}
             if not all(f"{prefix}images" in keys and f"{prefix}labels" in keys for prefix in splits):
                 raise ValueError(
                     f"it holds {some(arrays.files)}. Save images and labels, or train_images, train_labels and so on"

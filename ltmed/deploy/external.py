@@ -17,7 +17,6 @@ from ..data.load import examine_data
 from ..data.longtail import frequency_groups
 from ..data.seen import seen_share, seen_table
 from ..data.splits import link_groups
-from ..data.store import squares_of
 from ..data.tables.columns import named_columns
 from ..data.tables.headers import is_case_header, is_person_header
 from ..data.tables.labels import flag_code
@@ -25,7 +24,6 @@ from .answers import describe_sets
 from .predictor import Predictor
 from ..errors import LtmedError, look_up, some, unknown
 from ..evaluate.cohort import Evaluation, subgroups
-from ..evaluate.probabilities import chances
 from ..options import DATA_OPTIONS, parse_options
 from ..targets import MULTI_LABEL, UNKNOWN, as_findings
 
@@ -106,8 +104,7 @@ def read_cohort(model: Predictor, data: Any, split: str | None, allow_unknown: b
 
 def cohort_outputs(model: Predictor, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
     """Each image's logits, and how unfamiliar it is."""
-    steps = model.description["preprocessing"]
-    squares = squares_of(cohort.source, cohort.rows.tolist(), steps["stored_side"], steps["channels"])
+    squares = model.squares_of(cohort.source, cohort.rows)
     logits, novelty = zip(*map(model.outputs, model.batches(squares)), strict=True)
     return np.concatenate(logits), np.concatenate(novelty)
 
@@ -134,7 +131,7 @@ def evaluate_model(model: Predictor, cohort: Cohort, by: Any, **settings: Any) -
     """The model's own answers on a cohort."""
     about, columns = model.description, _subgroups(cohort, by) if by else {}
     logits, novelty = cohort_outputs(model, cohort)
-    probabilities, counts = chances(logits, model.task == MULTI_LABEL), np.array(about["training_counts"])
+    probabilities, counts = model.chances(logits), np.array(about["training_counts"])
     decisions = probabilities >= about["thresholds"] if model.task == MULTI_LABEL else logits.argmax(1)
     marks, notes = {}, list(cohort.notes)
     # Images that set the thresholds would be covered by construction.

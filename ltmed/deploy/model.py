@@ -43,7 +43,8 @@ class Model(Predictor):
     def _network(self) -> nn.Sequential:
         description, preprocessing = self.description, self.description["preprocessing"]
         with torch.random.fork_rng(devices=[]):  # Building draws weights that are overwritten at once.
-            module = create_backbone(description["backbone"], preprocessing["size"], pretrained=False).module
+            config = description.get("backbone_config")
+            module = create_backbone(description["backbone"], preprocessing["size"], False, config).module
             module = rebuild_body(description["bodies"], module, preprocessing["size"])
             head = rebuild_head(description["heads"], description["features"], len(self.classes))
         weights = {name: tensor for name, tensor in self.weights.items() if not name.startswith("detector.")}

@@ -26,6 +26,7 @@ from ..targets import MULTI_LABEL
 
 # %% ../../nbs/api/deploy/predictor.ipynb #7749d2f7
 if TYPE_CHECKING:
+    from ltmed.data.dataset import Source
     from ltmed.evaluate.cohort import Evaluation
 
 # %% ../../nbs/api/deploy/predictor.ipynb #dbb4af7f
@@ -46,8 +47,13 @@ class Predictor:
         """The head's input and output for a batch of squares."""
         raise NotImplementedError
 
+    @property
+    def _side_and_channels(self) -> tuple[int, int]:
+        preprocessing = self.description["preprocessing"]
+        return preprocessing["stored_side"], preprocessing["channels"]
+
     def _square(self, image: Path | np.ndarray) -> np.ndarray:
-        side, channels = (self.description["preprocessing"][name] for name in ("stored_side", "channels"))
+        side, channels = self._side_and_channels
         return to_square(open_picture(image, side).pixels if isinstance(image, Path) else image, side, channels)
 
     def squares(self, images: Sequence[Path | np.ndarray]) -> np.ndarray:
@@ -55,6 +61,12 @@ class Predictor:
         if not images:
             raise LtmedError(f"There is no image to predict. Give {FORMATS} files, or a folder of them.")
         return np.stack(list(in_threads(self._square, images)))
+
+    def squares_of(self, source: "Source", rows: np.ndarray) -> np.ndarray:
+        """The same for some rows of a data set, through the image cache."""
+        from ltmed.data import store  # It brings in SciPy, and prediction does without it.
+
+        return store.squares_of(source, rows.tolist(), *self._side_and_channels)
 
     @property
     def _batch_size(self) -> int:
@@ -71,9 +83,9 @@ class Predictor:
     def outputs(self, squares: np.ndarray, with_novelty: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The logits, and how unfamiliar each image is."""
         features, logits = self.features_and_logits(squares)
-        return logits, self.detector.residuals(features) if self.detector and with_novelty else np.full(
-            len(logits), np.nan
-        )
+        if self.detector and with_novelty:
+            return logits, self.detector.residuals(features)
+        return logits, np.full(len(logits), np.nan)
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """Probabilities: of each finding, or over the classes."""

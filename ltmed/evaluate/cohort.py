@@ -20,7 +20,7 @@ from ..data.classes import plain
 from ..data.longtail import by_frequency, frequency_groups
 from ..errors import LtmedError, look_up, some
 from .arrays import checked, class_sizes, one_each, patient_numbers
-from .intervals import Sample, estimate, proportion, seed_noise
+from .intervals import Sample, estimate, interval_text, proportion, seed_noise
 from .metrics import SCORES, ordinal_scores, ranking_scores, run_scores
 from .probabilities import chances
 from ..targets import as_findings
@@ -142,8 +142,7 @@ class Evaluation:
         """`per_class`, and `by_group` if there is one, with each rate and its interval in one cell."""
 
         def cells(table: pd.DataFrame, rate: str) -> list[str]:
-            rows = table[[rate, f"{rate}_low", f"{rate}_high"]].to_numpy()
-            return ["not measured" if np.isnan(row[0]) else "{:.1f} ({:.1f} to {:.1f})".format(*row) for row in rows]
+            return [interval_text(*row) for row in table[[rate, f"{rate}_low", f"{rate}_high"]].to_numpy()]
 
         tables = [table for table in (self.per_class, self.by_group) if len(table)]
         return [table[["images"]].assign(**{rate: cells(table, rate) for rate in RATES}) for table in tables]

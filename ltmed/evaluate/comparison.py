@@ -17,7 +17,7 @@ from scipy.special import stdtr
 from ..data.longtail import frequency_groups
 from ..errors import LtmedError, look_up
 from .arrays import checked, class_sizes, patient_numbers
-from .intervals import Estimate, Sample, estimate, seed_noise
+from .intervals import Estimate, Sample, estimate, interval_text, seed_noise
 from .metrics import SCORES
 
 # %% ../../nbs/api/evaluate/comparison.ipynb #8f407ff0
@@ -94,7 +94,7 @@ def verdict(table: pd.DataFrame, best: str) -> list[str]:
     rivals, has_tail = others["tied_with_best"].drop("erm", errors="ignore"), pd.notna(row["tail"])
     if pd.isna(row["avg"]):
         return [f"{best} is the best method on validation. The test images measure no class."]
-    tail = f", and its tail {row['tail']:.1f} ({row['tail_low']:.1f} to {row['tail_high']:.1f})" * has_tail
+    tail = f", and its tail {interval_text(row['tail'], row['tail_low'], row['tail_high'])}" * has_tail
     sentences = [
         f"{best} is the best method on validation. Its test avg is {row['avg']:.1f} "
         f"(95% interval {row['low']:.1f} to {row['high']:.1f}){tail}."

@@ -65,16 +65,9 @@ class _WithCentres(PerSampleLoss):
         self.totals = sums if self.totals is None else self.totals + sums
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
-        self.finished, self.totals = self._sums(), None
-
-    def _sums(self) -> Tensor | None:
-        return (
-            self.finished
-            if self.totals is None
-            else self.totals
-            if self.finished is None
-            else torch.where(self.totals[:, :1] > 0, self.totals, self.finished)
-        )
+        if self.totals is not None:  # A class that the epoch did not draw keeps its earlier sums.
+            earlier = self.totals if self.finished is None else self.finished
+            self.finished, self.totals = torch.where(self.totals[:, :1] > 0, self.totals, earlier), None
 
     def centres(self, logits: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's mean feature, and the mean squared distance from it."""

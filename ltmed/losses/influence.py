@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from .objective import PerSampleLoss, one_hot
 from .weights import inverse_frequency
-from ..recipe import switch_epoch
+from ..optimizers import switch_epoch
 
 # %% ../../nbs/api/losses/influence.ipynb #83440d2b
 class InfluenceBalanced(PerSampleLoss):

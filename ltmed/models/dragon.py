@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from .heads import Head, class_rows
-from ..samplers import ClassBalancedSampler, InstanceSampler
+from ..samplers import ClassBalancedSampler, InstanceSampler, shuffled_members
 from ..targets import SINGLE_LABEL
 
 # %% ../../nbs/api/models/dragon.ipynb #8a32fd1d
 def held_out(labels: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """The images that stay and those held out, the same on every call. A class's only image is in both."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    members = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
+    members = shuffled_members(labels, labels.bincount(), torch.Generator().manual_seed(0))
     cuts = [max(1, min(len(images) - 1, round(share * len(images)))) for images in members]
     kept = [images[cut:] if len(images) > 1 else images for images, cut in zip(members, cuts, strict=True)]
     return torch.cat(kept), torch.cat([images[:cut] for images, cut in zip(members, cuts, strict=True)])

@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from ..errors import LtmedError
 from .heads import Head, class_rows
+from .ncm import class_means
 from ..targets import SINGLE_LABEL
 
 # %% ../../nbs/api/models/knn.ipynb #60c159b6
@@ -40,7 +41,7 @@ class NeighbourHead(Head):
     def fit(self, features: Tensor, labels: Tensor) -> None:
         self.bank, self.bank_labels = normalize(features), labels.clone()
         counts = labels.bincount(minlength=len(self.means)).clamp(min=1)
-        self.means = torch.zeros_like(self.means).index_add_(0, labels, self.bank) / counts[:, None]
+        self.means = class_means(self.bank, labels, len(self.means))
         self.vote_weights = 1 / counts if self.balanced else self.vote_weights
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:

@@ -6,6 +6,7 @@
 __all__ = ['evaluating', 'probe', 'trace_units', 'trace_blocks', 'block_at', 'as_map', 'from_map', 'tapped']
 
 # %% ../../nbs/api/models/layers.ipynb #c6b78dfb
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,8 +19,9 @@ from ..errors import LtmedError
 def _leaves(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         is_container = type(child).forward is nn.Sequential.forward or isinstance(child, nn.ModuleList)
+        has_layers = any(inner != "parametrizations" for inner, _ in child.named_children())
         # Our encoder and fastai's body only wrap the network.
-        is_wrapper = (name in ("encoder", "backbone", "model") or prefix + name == "0") and bool(list(child.children()))
+        is_wrapper = (name in ("encoder", "backbone", "model") or prefix + name == "0") and has_layers
         yield from _leaves(child, f"{prefix}{name}.") if is_container or is_wrapper else [(prefix + name, child)]
 
 
@@ -57,10 +59,16 @@ def trace_units(network: nn.Module, images: Tensor) -> dict[str, torch.Size]:
     return shapes
 
 
+def _count_matrices(unit: nn.Module) -> int:
+    """A unit's weight matrices, without those of its parametrizations."""
+    own = (weight for name, weight in unit.named_parameters() if not re.search(r"parametrizations\.\w+\.\d", name))
+    return sum(weight.ndim > 1 for weight in own)
+
+
 def trace_blocks(network: nn.Module, images: Tensor) -> dict[str, torch.Size]:
     """Those of `trace_units` that are blocks, and that give a map or tokens."""
     shapes = {name: shape for name, shape in trace_units(network, images).items() if len(shape) > 2}
-    matrices = {name: sum(weight.ndim > 1 for weight in network.get_submodule(name).parameters()) for name in shapes}
+    matrices = {name: _count_matrices(network.get_submodule(name)) for name in shapes}
     least = 2 if sum(count > 1 for count in matrices.values()) > 1 else 1
     if not (blocks := {name: shape for name, shape in shapes.items() if matrices[name] >= least}):
         raise LtmedError("This method works inside the network, and finds no blocks there. Choose another backbone.")

@@ -12,7 +12,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.nn.utils import fuse_conv_bn_eval
+from torch.nn.utils import fuse_conv_bn_eval, parametrize
 
 # %% ../../nbs/api/models/shortcuts.ipynb #b5d6f1af
 class SmallMapConv(nn.Module):
@@ -49,7 +49,7 @@ class SmallMapConv(nn.Module):
         """The ordinary convolution with the trained taps."""
         outputs, inputs = self.weight.shape[:2]
         conv = nn.Conv2d(inputs, outputs, 3, self.stride, 1, device="meta")
-        conv.weight, conv.bias = nn.Parameter(self.whole_kernel.clone()), self.bias
+        conv.weight, conv.bias = nn.Parameter(self.whole_kernel.clone(), self.weight.requires_grad), self.bias
         conv.weight.data[:, :, self.live, self.live] = self.weight.detach()
         return conv
 
@@ -86,7 +86,7 @@ def add_shortcuts(network: nn.Module, size: int) -> None:
     for hook in hooks:
         hook.remove()
     for name, conv in convs.items():
-        if isinstance(conv, nn.Conv2d) and sides[conv] <= 2:
+        if isinstance(conv, nn.Conv2d) and conv in sides and sides[conv] <= 2:
             network.set_submodule(name, SmallMapConv(conv, sides[conv]))
     for resnet, name in product(_resnets(network), ("act1", "relu")):
         if isinstance(getattr(resnet, name, None), nn.ReLU) and isinstance(
@@ -108,9 +108,21 @@ def plain_state(network: nn.Module) -> dict[str, Tensor]:
     }
 
 # %% ../../nbs/api/models/shortcuts.ipynb #e5b799f1
+def _merge_parametrizations(layer: nn.Module) -> None:
+    """torch's `remove_parametrizations` changes a class that the layer shares with its copies, and breaks them."""
+    names = [name for name, _ in layer.get_submodule("parametrizations").named_children()]
+    merged = {name: getattr(layer, name).detach() for name in names}
+    layer.__class__ = parametrize.type_before_parametrizations(layer)
+    delattr(layer, "parametrizations")
+    for name, value in merged.items():
+        layer.register_parameter(name, nn.Parameter(value))
+
+
 def for_inference(network: nn.Module) -> nn.Module:
-    """A frozen copy in evaluation mode, with a ResNet's BatchNorm layers folded away."""
+    """A frozen copy in evaluation mode, with plain weights and a ResNet's BatchNorm layers folded away."""
     network = deepcopy(network).eval()
+    for layer in list(filter(parametrize.is_parametrized, network.modules())):
+        _merge_parametrizations(layer)
     pairs = [("conv1", "bn1"), ("conv2", "bn2"), ("conv3", "bn3"), ("0", "1")]
     for parent, (conv_name, norm_name) in product(list(network.modules()) if _resnets(network) else [], pairs):
         conv, norm = getattr(parent, conv_name, None), getattr(parent, norm_name, None)

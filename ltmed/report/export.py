@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ..errors import look_up
 from ..files import atomic, claim_output, csv_text, markdown_table, write_text
 from .html import as_text, flattened
-from .page import report_page, study_figures, study_tables
+from .page import report_fragment, report_page, study_figures, study_tables
 from ..study.record import Study
 
 # %% ../../nbs/api/report/export.ipynb #217b2d3a
@@ -57,10 +57,15 @@ def export_study(study: Study, folder: Path) -> Path:
     # Not every study has these, and an earlier one's must not pass for its own.
     for name, suffix in product(["shift", "confusion", "other_confusion"], [*_TABLE_FORMATS, ".pdf", ".svg"]):
         (folder / ("tables" if suffix in _TABLE_FORMATS else "figures") / f"{name}{suffix}").unlink(missing_ok=True)
-    for name, table in study_tables(study).items():
+    tables = study_tables(study)
+    figures = study_figures(study, tables.get("shift"))
+    # Each drawing moves a figure's layout a little, so the page comes first, to look like `report.html`.
+    if "report" not in vars(study):
+        study.report = report_fragment(study, tables.get("shift"), figures)
+    for name, table in tables.items():
         for suffix in _TABLE_FORMATS:
             save_table(table, folder / "tables" / f"{name}{suffix}")
-    for name, figure in study_figures(study).items():
+    for name, figure in figures.items():
         for suffix in (".pdf", ".svg"):
             save_figure(figure, folder / "figures" / f"{name}{suffix}")
     write_text(folder / "index.html", report_page(study))

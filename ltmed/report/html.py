@@ -25,7 +25,6 @@ _OPENING = """\
 .ltmed-report table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.5rem 0; }
 .ltmed-report th, .ltmed-report td { padding: 0.15rem 0.6rem; text-align: right; border-bottom: 1px solid #8884; }
 .ltmed-report th:first-child, .ltmed-report td:first-child { text-align: left; }
-.ltmed-report .winner { font-weight: bold; }
 .ltmed-report .wide { overflow-x: auto; white-space: nowrap; font-size: 0.9em; }
 .ltmed-report .verdict { border-left: 4px solid #0173b2; padding: 0.1rem 1rem; background: #0173b214; }
 .ltmed-report .blocking { color: #c22; }
@@ -55,7 +54,9 @@ def whole_page(name: str, content: str) -> str:
 def flattened(table: pd.DataFrame) -> pd.DataFrame:
     """`table` with its index as columns, unless that only counts rows."""
     is_counter = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
-    return table if is_counter else table.reset_index(names=[name or "" for name in table.index.names])
+    # A class may have the index's name.
+    names = [f"({name})" if name in table.columns else name or "" for name in table.index.names]
+    return table if is_counter else table.reset_index(names=names)
 
 
 def _cell(value: Any, column: str) -> str:

@@ -19,14 +19,12 @@ from PIL import Image
 
 from ..data.dataset import ImageData
 from ..data.longtail import by_frequency
-from ..data.store import squares_of
 from ..errors import look_up
 from ..evaluate.probabilities import chances
 from ..models.network import to_float
 from .plots import shortened
 from ..schemes.activation_maps import cam_block, grad_cam, over_pixels
 from ..study.record import Study
-from ..study.unknown import own_data
 
 # %% ../../nbs/api/report/mistakes.ipynb #cdae6b12
 _CLASSES, _IMAGES, _SIDE = 12, 6, 128
@@ -46,14 +44,14 @@ class Mistakes(widgets.VBox):
     """The explorer of one run. `shown` names the images of the open cell."""
 
     def __init__(self, study: Study, data: ImageData, method: str, seed: int) -> None:
-        self._data, self._model, record = (
-            own_data(study, data),
-            study.model(method, seed),
-            study.records(method, seed)[0],
-        )
+        self._data, self._model = study.own_data(data), study.model(method, seed)
+        self._test_rows = self._data.table.index[self._data.positions("test")].to_numpy()
+        self.shown: list[str] = []
+        record = study.records(method, seed)[0]
         self._labels, self._chances = record["test_labels"], chances(record["test_logits"], is_multi=False)
         self._predictions = self._chances.argmax(1)
-        self._block = cam_block(self._model.network, to_float(torch.from_numpy(self._squares(np.zeros(2, int)))))
+        probe = self._model.squares_of(self._data.source, self._test_rows[[0, 0]])
+        self._block = cam_block(self._model.network, to_float(torch.from_numpy(probe)))
         self._caption, self._names, self._picture = widgets.Label(), widgets.Label(), widgets.Image(format="png")
         self._picture.layout.width, self._picture.layout.max_width = f"{(_SIDE + 4) * _IMAGES}px", "100%"
         super().__init__([self._matrix(study), self._caption, self._picture, self._names])
@@ -66,7 +64,8 @@ class Mistakes(widgets.VBox):
         involved = np.bincount(
             np.append(self._labels[is_wrong], self._predictions[is_wrong]), minlength=len(study.classes)
         )
-        shown = [label for label in by_frequency(study.training_counts) if label in by_frequency(involved)[:_CLASSES]]
+        most_involved = by_frequency(involved)[:_CLASSES]
+        shown = [label for label in by_frequency(study.training_counts) if label in most_involved]
         layout = widgets.Layout(width="44px", padding="0", margin="0", justify_content="center")
         cells = [widgets.Label(), *(widgets.Label(str(number + 1), layout=layout) for number in range(len(shown)))]
         for number, true in enumerate(shown):
@@ -83,14 +82,6 @@ class Mistakes(widgets.VBox):
         columns = f"17em repeat({len(shown)}, 46px)"
         return widgets.GridBox(cells, layout=widgets.Layout(grid_template_columns=columns, grid_gap="1px"))
 
-    def _squares(self, images: np.ndarray) -> np.ndarray:
-        rows, steps = (
-            self._data.table.index[self._data.positions("test")[images]],
-            self._model.description["preprocessing"],
-        )
-        self.shown = self._data.table["image"][rows].tolist()
-        return squares_of(self._data.source, rows.tolist(), steps["stored_side"], steps["channels"])
-
     def _with_evidence(self, squares: np.ndarray, predicted: int) -> np.ndarray:
         targets = torch.full((len(squares),), int(predicted))
         evidence = grad_cam(self._model.network, self._block, to_float(torch.from_numpy(squares)), targets)[1]
@@ -104,7 +95,9 @@ class Mistakes(widgets.VBox):
 
     def _show(self, true: int, predicted: int) -> Image.Image:
         images = np.flatnonzero((self._labels == true) & (self._predictions == predicted))
-        squares = self._squares(images[np.argsort(-self._chances[images, predicted])[:_IMAGES]])
+        rows = self._test_rows[images[np.argsort(-self._chances[images, predicted])[:_IMAGES]]]
+        squares = self._model.squares_of(self._data.source, rows)
+        self.shown = self._data.table.loc[rows, "image"].tolist()
         names = [self._model.classes[label] for label in (true, predicted)]
         self._caption.value = f"True {names[0]}, predicted {names[1]}: {len(squares)} of {len(images)} images"
         self._names.value, sheet = ", ".join(self.shown), self._draw(squares)

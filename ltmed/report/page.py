@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from ..data.longtail import GROUP_NAMES, by_frequency
 from ..evaluate.comparison import LEVEL, verdict
+from ..evaluate.intervals import interval_text
 from .analyses import plot_checkpoints, plot_norms_and_scores, plot_reliability, plot_shift
 from .html import embedded, fragment, html_table, whole_page
 from .plots import plot_confusion, plot_counts, plot_recalls, plot_scores, plot_weight_norms
@@ -139,8 +140,7 @@ def _searches(study: Study) -> list[str]:
 
 def _ranking(study: Study) -> pd.DataFrame:
     def bracketed(name: str, low: str, high: str, sign: str = "") -> list[str]:
-        rows = found[[name, low, high]].to_numpy()
-        return ["" if np.isnan(row[0]) else "{:{s}.1f} ({:{s}.1f} to {:{s}.1f})".format(*row, s=sign) for row in rows]
+        return [interval_text(*row, sign=sign, missing="") for row in found[[name, low, high]].to_numpy()]
 
     found = study.comparison
     table = found[["tied_with_best", "val_avg", "head", "medium"]].rename(columns={"tied_with_best": "tied"})
@@ -186,9 +186,11 @@ def study_figures(study: Study, shift: pd.DataFrame | None = None) -> dict[str, 
     return figures
 
 
-def report_fragment(study: Study) -> str:
-    """The report, for embedding."""
-    about, shift = study.about, study.shift() if study.task == SINGLE_LABEL else None
+def report_fragment(study: Study, shift: pd.DataFrame | None = None, figures: dict[str, Figure] | None = None) -> str:
+    """The report, for embedding. Pass `study.shift()` and `study_figures(study)` if they are at hand."""
+    if shift is None and study.task == SINGLE_LABEL:
+        shift = study.shift()
+    about, figures = study.about, figures or study_figures(study, shift)
     tables = {
         "rates": study.evaluation().text_tables()[0],
         "calibration": study.calibration(),
@@ -217,7 +219,7 @@ def report_fragment(study: Study) -> str:
         shift=None if shift is None else shift.mean(),
         classes=_class_rows(study),
         notes=about["data"]["notes"] + enlarged + [*filter(None, [about["left_out"], study.export_note])] + failures,
-        figures={name: embedded(figure) for name, figure in study_figures(study, shift).items()},
+        figures={name: embedded(figure) for name, figure in figures.items()},
     )
 
 

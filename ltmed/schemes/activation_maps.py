@@ -51,7 +51,7 @@ class _WithEvidence(Scheme):
     shortfalls: Tensor
 
     def setup(self) -> None:
-        counts, self.teachers = self.context.class_counts.float(), [self.context.earlier[-1].network()]
+        counts, self.teachers = self.context.class_counts.float(), [self.previous_network()]
         self.place = cam_block(self.teachers[0], self.examples())
         self.register_buffer("shortfalls", (1 - counts / counts.mean()).clamp(min=0))
 

@@ -84,7 +84,7 @@ class SoftHeadDistillation(Scheme):
         self.softness = softness
 
     def setup(self) -> None:
-        self.teachers = [self.context.earlier[-1].network()]
+        self.teachers = [self.previous_network()]
         self.hard_head = nn.Linear(self.context.width, len(self.context.class_counts))
 
     def forward(self, indices: Tensor) -> Tensor:

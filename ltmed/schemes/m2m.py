@@ -39,7 +39,7 @@ class MajorToMinor(Scheme):
         self.steps, self.length, self.start = steps, length, start
 
     def setup(self) -> None:
-        self.teachers = [self.context.earlier[-1].network()]
+        self.teachers = [self.previous_network()]
         self.register_buffer("counts", self.context.class_counts.float())
 
     def translate(self, images: Tensor, sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from ..losses.ldam import LDAM, lower_true_class
 from ..models.heads import class_rows
 from ..models.layers import evaluating
+from ..samplers import shuffled_members
 from .balms import trial_step
 from .base import Scheme
 
@@ -38,8 +39,7 @@ class SemanticAugmentation(Scheme):
         self.register_buffer("means", torch.zeros(classes, width))
         self.register_buffer("covariances", torch.zeros(classes, *[width] * (2 if classes * width**2 <= 2**26 else 1)))
         self.register_buffer("margins", LDAM(self.context.class_counts, self.max_margin).margins)
-        labels, order = self.context.labels.cpu(), torch.randperm(len(self.context.labels))
-        by_class = order[labels[order].argsort(stable=True)].split(self.context.class_counts.tolist())
+        by_class = shuffled_members(self.context.labels.cpu(), self.context.class_counts)
         self.meta_set = torch.cat([images[torch.arange(10) % len(images)] for images in by_class])
 
     @torch.no_grad()

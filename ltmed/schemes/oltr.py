@@ -17,6 +17,7 @@ from ..losses.geometry import squared_distances
 from ..losses.objective import one_hot
 from ..models.heads import Head, class_rows
 from ..models.layers import as_map, from_map, probe, trace_blocks
+from ..models.ncm import class_means
 from .base import Scheme
 from ..targets import SINGLE_LABEL
 
@@ -62,8 +63,7 @@ class MetaEmbeddingHead(Head):
         self.centroids, self.logit_scale, self.reach = nn.Parameter(torch.zeros(classes, width)), scale, reach
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
-        totals = torch.zeros_like(self.centroids).index_add_(0, labels, features)
-        self.centroids.data = totals / labels.bincount(minlength=len(totals)).clamp(min=1)[:, None]
+        self.centroids.data = class_means(features, labels, len(self.centroids))
 
     def rows(self) -> Tensor:
         return self.logit_scale * normalize(self.weight)

@@ -28,7 +28,7 @@ class PseudoLabels(Scheme):
 
     def guess(self) -> tuple[Tensor, Tensor]:
         """The previous stage's confidence and class for each unlabelled image."""
-        teacher, pixels = self.context.earlier[-1].network(), self.context.pixels or self.context.inputs
+        teacher, pixels = self.previous_network(), self.context.pixels or self.context.inputs
         batches = self.unlabelled.to(self.context.index_device).split(128)
         return torch.cat([teacher(pixels(batch)).softmax(1) for batch in batches]).max(1)
 

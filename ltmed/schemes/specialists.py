@@ -14,8 +14,7 @@ from ..data.longtail import frequency_groups
 from ..evaluate.metrics import class_scores
 from ..models.branches import ExpertsHead
 from .bagging import Bagging
-from .base import Scheme, divergence
-from .hkgl import soft_bce
+from .base import Scheme, divergence, soft_bce
 from ..targets import MULTI_LABEL, UNKNOWN
 
 # %% ../../nbs/api/schemes/specialists.ipynb #42f9c2a2
@@ -89,7 +88,7 @@ class SelfPaced(Scheme):
         self.temperature, self.threshold = temperature, threshold
 
     def setup(self) -> None:
-        self.teachers = [self.context.earlier[-1].network()]
+        self.teachers = [self.previous_network()]
         self.owners = self.teachers[0].get_buffer("head.owners")
         members = self.owners.cpu() == self.owners.cpu().unique()[:, None]
         sizes = (members * self.context.class_counts).sum(1) / members.sum(1)
@@ -143,7 +142,7 @@ class SubsetDistillation(Scheme):
         self.temperature, self.threshold = temperature, threshold
 
     def setup(self) -> None:
-        self.teachers = [self.context.earlier[-1].network()]
+        self.teachers = [self.previous_network()]
         self.register_buffer("weights", torch.ones(len(self.context.class_counts)))
 
     def start_epoch(self, epoch: int, epochs: int) -> None:

@@ -149,22 +149,23 @@ def stage_key(parent_key: str, stage: Stage, seed: int) -> str:
         sources = list(_trace([(part.source, part.options) for part in stage.parts().values()], []))
     except (OSError, TypeError, ValueError):
         sources = [uuid4().hex]
-    return _hashed(parent_key, stage.describe(), sources, seed)[:20]
+    return _hashed(parent_key, stage.describe(), sources, stage.own_seed(seed))[:20]
 
 # %% ../../nbs/api/study/keys.ipynb #704d3e65
 class Candidate(NamedTuple):
-    """One choice of a method's options, its stages, and the key of each."""
+    """One choice of a method's options with one seed, its stages, and the key of each."""
 
     choice: dict[str, Any]
     stages: Sequence[Stage]
     keys: list[str]
+    seed: int
 
 
 def candidates(root_key: str, recipe: Recipe, seed: int) -> list[Candidate]:
     """A recipe's candidates in a study with that key."""
     chained = partial(stage_key, seed=seed)
     return [
-        Candidate(choice, stages, list(accumulate(stages, chained, initial=root_key))[1:])
+        Candidate(choice, stages, list(accumulate(stages, chained, initial=root_key))[1:], seed)
         for choice, stages in recipe.candidates()
     ]
 

@@ -36,9 +36,14 @@ def stored_features(runs: Runs, method: str, seed: int) -> dict[str, Features]:
     return {split: Features(rows.float().numpy(), head_logits(head, rows).numpy()) for split, rows in found.items()}
 
 
+def _scored_split(record: Record) -> str:
+    """The split that a model's card speaks of. `fit` without `out` scores no test image."""
+    return "test" if "test_logits" in record else "val"
+
+
 def _evidence(runs: Runs, records: list[Record]) -> dict[str, Any]:
     """What a model's card says of its run."""
-    data, split = runs.about["data"], "test" if "test_logits" in records[0] else "val"
+    data, split = runs.about["data"], _scored_split(records[0])
     scores = Outcome.of(records, split).class_table(runs.classes).round(1)
     evidence = {"split": split, "counts": data["counts"][split], "folds": runs.about["folds"], "notes": data["notes"]}
     return evidence | {"scores": scores.astype(object).where(scores.notna(), None).to_dict("list")}
@@ -63,7 +68,7 @@ def _for_the_clinic(runs: Runs, record: Record) -> dict[str, Any]:
 def _detector(features: dict[str, Features], record: Record) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     detector = fit_virtual_logit(*features["train"], record["class_weights"])
     threshold = balanced_threshold(record["val_labels"], detector.residuals(features["val"].features))
-    split = "test" if "test_logits" in record else "val"
+    split = _scored_split(record)
     truth = as_findings(record[f"{split}_labels"], len(record["class_weights"])) == 1
     is_flagged = detector.residuals(features[split].features) > threshold
     flagged = [round(100 * float(is_flagged[rows].mean()), 1) if rows.any() else None for rows in truth.T]

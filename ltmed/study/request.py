@@ -6,9 +6,11 @@
 __all__ = ['choose_settings', 'Request']
 
 # %% ../../nbs/api/study/request.ipynb #39dd4cc5
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from ..data.dataset import ImageData
 from ..data.load import refuse_problems
 from ..errors import LtmedError
 from ..files import csv_text, write_json, write_text
-from ..methods.registry import split_methods
+from ..methods.registry import Situation, select_methods, split_methods
 from ..options import TRAINING_OPTIONS
 from ..presets import Settings, default_preset, make_settings
 from ltmed.study.folder import (
@@ -29,6 +31,7 @@ from ltmed.study.folder import (
     default_folder,
     describe_network,
     describe_study,
+    earlier_plan,
     is_finished,
     mark_finished,
 )
@@ -46,44 +49,77 @@ def choose_settings(options: dict[str, Any], generated: bool, side: int, images:
     return resolve_hardware(make_settings(options, images, default_preset(generated, side, has_cuda)))
 
 
-def _split_text(parts: Sequence[ImageData]) -> str:
-    tables = [part.split_table().assign(fold=fold) for fold, part in enumerate(parts, start=1)]
-    return csv_text(pd.concat(tables) if len(parts) > 1 else parts[0].split_table())
-
-
 class Request:
     """One call of `compare` or `fit`, with checked options."""
 
     def __init__(
-        self, data: ImageData, options: Mapping[str, Any], progress: bool, executor: Executor | None = None
+        self,
+        data: ImageData,
+        options: Mapping[str, Any],
+        progress: bool,
+        executor: Executor | None = None,
+        keeps_record: bool = True,
     ) -> None:
         self.data, self.options, self.progress, self.executor = data, options, progress and is_main(), executor
+        self.keeps_record = keeps_record
         self.parts = [
             refuse_problems(part) for part in (make_folds(data, options["folds"]) if "folds" in options else [data])
         ]
-        self.recipes, left_out = split_methods(options["methods"], data.task, data.unlabelled is not None)
         if executor and process_count() > 1:
             raise LtmedError("A run under a launcher takes no workers or scheduler. Use one or the other.")
+        self.neighbours = list(STUDIES.glob("*")) if options.get("share", "out" not in options) else []
         training = {name: value for name, value in options.items() if name in TRAINING_OPTIONS}
-        facts = (training, data.generated, data.source.side, min(len(part.positions("train")) for part in self.parts))
+        is_auto = [recipe.id for recipe in select_methods(options["methods"])] == ["auto"] and not data.generated
+        training = ({"preset": "auto"} if is_auto or "budget" in training else {}) | training
         if "scheduler" in options and self.progress:
             print(f"Waiting for a worker at {options['scheduler']}.", flush=True)
-        # Workers elsewhere may have a GPU that this machine lacks.
-        is_remote = executor and options.get("workers", 1) == 1
-        self.settings = (
-            executor.submit(choose_settings, *facts).result() if executor and is_remote else choose_settings(*facts)
-        )
+        fewest = min(len(part.positions("train")) for part in self.parts)
+        self.settings = self._where_it_trains(choose_settings, training, data.generated, data.source.side, fewest)
         if self.settings.batch_size % process_count():
             raise LtmedError(f"Set --batch-size to a multiple of the {process_count()} processes.")
-        self.about = describe_study(self.settings, self.parts, self.recipes, options["seeds"]) | {"left_out": left_out}
+        situation = Situation(data.task, data.unlabelled is not None, data.flips, self.settings.tuning == "frozen")
+        self.recipes, left_out = split_methods(options["methods"], situation)
+        planned = self._plan(training) if self.settings.preset == "auto" else {}
+        self.about = describe_study(self.settings, self.parts, self.recipes, options["seeds"])
+        self.about |= {"left_out": left_out} | planned
         self.folder = (
             Path(options["out"]).expanduser() if "out" in options else on_main(lambda: default_folder(self.about))
         )
+
+    def _where_it_trains(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Workers elsewhere may have a GPU that this machine lacks."""
+        if self.executor and self.options.get("workers", 1) == 1:
+            return self.executor.submit(function, *arguments).result()
+        return function(*arguments)
+
+    def _plan(self, training: dict[str, Any]) -> dict[str, Any]:
+        """Fit the settings to the budget, and give what lets the same call find them again."""
+        from ltmed.train.budget import Workload, plan_budget
+
+        data = self.parts[0]
+        asked = training | {"data": data.fingerprint(), "device": self.settings.device}
+        images, views = len(data.positions("train")), 2 ** sum(flip in data.flips for flip in "hv")
+        held_out = sum(len(data.positions(split)) for split in (("val", "test") if self.keeps_record else ("val",)))
+        workload = Workload(data.source.side, images, held_out, views)
+        folders = [*([Path(self.options["out"]).expanduser()] if "out" in self.options else []), *self.neighbours]
+        plan = on_main(
+            lambda: (
+                earlier_plan(folders, asked) or self._where_it_trains(plan_budget, self.settings, training, workload)
+            )
+        )
+        self.settings = replace(self.settings, **plan)
+        return {"planned_for": asked}
+
+    @cached_property
+    def _split_text(self) -> str:
+        tables = [part.split_table().assign(fold=fold) for fold, part in enumerate(self.parts, start=1)]
+        return csv_text(pd.concat(tables) if len(tables) > 1 else self.parts[0].split_table())
 
     def _announce(self, workers: int) -> None:
         settings, side = self.settings, self.data.source.side
         print(f"{self.parts[0]}\n{self.about['left_out']}".strip())
         start = "pretrained" if settings.pretrained else "from scratch"
+        start += {"full": "", "frozen": ", frozen"}.get(settings.tuning, f", with {settings.tuning}")
         print(
             f"Preset {settings.preset}: {settings.backbone}, {start}, "
             f"{settings.size} px{f' (enlarged from {side})' * (side < settings.size)}, {settings.epochs} epochs, "
@@ -101,17 +137,17 @@ class Request:
             or not all(isinstance(part.source, str) for part in parts)
         ):
             return 1
-        tasks = len({str(stages[0]) for stages in chains}) * len(self.options["seeds"])
+        tasks = len({(str(first), first.own_seed(seed)) for first, *_ in chains for seed in self.options["seeds"]})
         return automatic_workers(self.settings, len(self.parts[0].positions("train")), tasks)
 
     @contextmanager
-    def trained(self, keeps_record: bool = True) -> Iterator[Study]:
+    def trained(self) -> Iterator[Study]:
         """The finished runs, while this process still holds their folder."""
         from ltmed.study.checks import check_recipe
         from ltmed.study.runner import Runner
         from ltmed.train.engine import Engine
 
-        engine, folder, options = Engine(self.parts[0], self.settings, keeps_record), self.folder, self.options
+        engine, folder, options = Engine(self.parts[0], self.settings, self.keeps_record), self.folder, self.options
         for recipe in self.recipes:
             check_recipe(recipe, torch.tensor(engine.data.labels("train")), engine.width)
         about, count = (
@@ -124,12 +160,11 @@ class Request:
                 raise LtmedError(f"A process cannot see {folder}. Choose an --out that all machines share.")
             if self.progress:
                 self._announce(max(count, options.get("workers", 1), process_count()))
-            on_main(lambda: write_text(folder / "split.csv", _split_text(self.parts)))
-            neighbours = list(STUDIES.glob("*")) if options.get("share", "out" not in options) else []
+            on_main(lambda: write_text(folder / "split.csv", self._split_text))
             with local_workers(count) if count > 1 else nullcontext(self.executor) as executor:
                 for fold, part in zip(fold_numbers(len(self.parts)), self.parts, strict=True):
-                    engine = engine if part is engine.data else Engine(part, self.settings, keeps_record)
-                    Runner(engine, folder, neighbours, self.progress, fold).run(
+                    engine = engine if part is engine.data else Engine(part, self.settings, self.keeps_record)
+                    Runner(engine, folder, self.neighbours, self.progress, fold).run(
                         self.recipes, options["seeds"], executor
                     )
             on_main(lambda: write_json(folder / "study.json", about))
@@ -152,7 +187,8 @@ class Request:
     def compare(self) -> Study:
         """The study with all its files."""
         unknown = self.data.held_out.table["digest"].tolist() if self.data.held_out else []
-        key = request_key([self.about, _split_text(self.parts), unknown], self.recipes)
+        weights = [file.stat().st_mtime for file in sorted(Path(self.settings.backbone).glob("*.*"))]  # If a folder.
+        key = request_key([self.about, self._split_text, unknown, weights], self.recipes)
         if on_main(lambda: is_finished(self.folder, key)):
             if self.progress:
                 print(f"The study in {self.folder} is already done.")

@@ -115,7 +115,8 @@ class Runner:
         self.fold, self.stages = fold, Stages(engine, folder / "stages")
         self.engine, self.folder, self.neighbours, self.progress = engine, folder, list(neighbours), progress
 
-    def _is_stored(self, key: str) -> bool:
+    def _borrow(self, key: str) -> bool:
+        """Copy a stage from a neighbour if it is missing, and say whether it is there."""
         target = self.stages.folder / key
         for neighbour in self.neighbours:
             if not target.exists() and (neighbour / "stages" / key).is_dir():
@@ -161,7 +162,7 @@ class Runner:
         missing = {
             key: steps * stage.epoch_count(settings.epochs) * _step_cost(stage)
             for key, stage in stages.items()
-            if not self._is_stored(key)
+            if not self._borrow(key)
         }
         if self.progress:
             fold, done = f"Fold {self.fold}: " if self.fold else "", len(stages) - len(missing)
@@ -170,16 +171,16 @@ class Runner:
 
     def _hand_out(self, runs: Sequence[Run], missing: dict[str, int], executor: Executor, bar: tqdm) -> None:
         """Let workers compute the missing stages, the dearest tasks first."""
-        families: dict[tuple[int, str], list[Candidate]] = {}
+        families: dict[str, list[Candidate]] = {}
         for run in runs:
             for one in (candidate for candidate in run.candidates if missing.keys() & candidate.keys):
-                families.setdefault((run.seed, one.keys[0]), []).append(one)
+                families.setdefault(one.keys[0], []).append(one)
         keys = {family: {key for one in chains for key in one.keys} for family, chains in families.items()}
         order = sorted(families, key=lambda family: -sum(missing.get(key, 0) for key in keys[family]))
         data, settings = self.engine.data, self.engine.settings
         with shared_pixels(decode(data, settings.size), self.folder) as pixels:
             common = (without_images(data), settings, pixels, (code_key(), weights_key(self.engine)))
-            pending = {executor.submit(work, Task(*common, family[0], families[family])) for family in order}
+            pending = {executor.submit(work, Task(*common, families[family])) for family in order}
             while pending:
                 done, pending = wait(pending, 1, FIRST_EXCEPTION)
                 for future in done:
@@ -203,8 +204,7 @@ class Runner:
             for run in runs:
                 bar.set_description_str(f"{run.method}, seed {run.seed}", refresh=False)
                 outcomes = [
-                    self.stages.chain(one, run.seed, lambda stage: bar.update(_step_cost(stage)))
-                    for one in run.candidates
+                    self.stages.chain(one, lambda stage: bar.update(_step_cost(stage))) for one in run.candidates
                 ]
                 on_main(partial(self._finish, run, outcomes))
                 for key in (key for candidate in run.candidates for key in candidate.keys):

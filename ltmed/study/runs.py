@@ -17,6 +17,8 @@ import pandas as pd
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
+from ..data.arrange import make_folds
+from ..data.dataset import ImageData
 from ..errors import LtmedError, look_up
 from ..evaluate.metrics import SCORES, class_scores, finding_scores, group_scores, run_scores
 from ..evaluate.probabilities import chances
@@ -46,6 +48,7 @@ def read_about(folder: Path) -> dict[str, Any]:
         about["folds"], about["left_out"], about["data"]["task"] = 1, "", SINGLE_LABEL
     if about["format_version"] < 3:
         about["data"] |= dict.fromkeys(["seen", "seen_in_test", "training_prevalence"])
+    about["settings"].setdefault("tuning", "full")
     return about
 
 
@@ -232,6 +235,14 @@ class Runs:
             seed = int(runs["seed"].iloc[runs["val_avg"].fillna(-1).argmax()]) if len(runs) else 0
         self._finished(method, seed)
         return method, seed
+
+    def own_data(self, data: ImageData) -> ImageData:
+        """The first fold of `data`, if the study was run on it."""
+        if isinstance(data, ImageData):
+            part = make_folds(data, self.about["folds"])[0] if self.about["folds"] > 1 else data
+            if self.about["data"]["fingerprint"].startswith(part.fingerprint()):
+                return part
+        raise LtmedError("This is not the study's data. Pass the result of load_data with the same options.")
 
     def require_single_label(self, analysis: str) -> None:
         """Refuse an analysis that has no multi-label form."""

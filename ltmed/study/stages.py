@@ -36,14 +36,14 @@ class Stages:
         """The finished stages' keys. A network file system would remember a failed look for one by name."""
         return {path.name for path in self.folder.glob("*")}
 
-    def chain(self, candidate: Candidate, seed: int, after_step: Callable[[Stage], object]) -> list[StageResult] | str:
+    def chain(self, candidate: Candidate, after_step: Callable[[Stage], object]) -> list[StageResult] | str:
         """A candidate's finished stages, or why it failed."""
         done, stored = list[StageResult](), on_main(self.stored)
         for stage, key in zip(candidate.stages, candidate.keys, strict=True):
             folder = self.folder / key
             if key not in self.failures and key not in stored:
                 try:
-                    self.engine.run(stage, seed, done, folder, partial(after_step, stage))
+                    self.engine.run(stage, candidate.seed, done, folder, partial(after_step, stage))
                 except TrainingDiverged as failure:
                     self.failures[key] = str(failure)
                 except (RuntimeError, MemoryError) as error:
@@ -68,7 +68,6 @@ class Task(NamedTuple):
     settings: Settings
     pixels: Path
     keys: tuple[str, str]  # Of the code and of the starting weights.
-    seed: int
     candidates: Sequence[Candidate]
 
 
@@ -90,5 +89,5 @@ def work(task: Task) -> dict[str, str]:
             raise LtmedError("A worker has another ltmed, torch or starting weights. Install the same everywhere.")
         stages = Stages(engine, task.pixels.parent / "stages")
         for candidate in task.candidates:
-            stages.chain(candidate, task.seed, check)
+            stages.chain(candidate, check)
         return stages.failures

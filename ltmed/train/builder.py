@@ -20,7 +20,7 @@ from ..models.heads import Head
 from ..models.network import Encoder, rebuild_body
 from ..models.shortcuts import add_shortcuts
 from ..presets import Settings
-from ..recipe import Stage
+from ..recipe import PARTS, Part, Stage
 from .hardware import PRECISIONS, repeatable
 from .processes import DividedEncoder, process_count
 from .result import StageResult
@@ -42,9 +42,11 @@ class NetworkBuilder:
 
     def __init__(self, settings: Settings, classes: int) -> None:
         self.settings, self.classes = settings, classes
+        self.tuning = [Part(settings.tuning, rank=settings.rank).describe()] * (settings.tuning in PARTS["body"])
         with repeatable(0, torch.device("cpu")):
             self.backbone = create_backbone(settings.backbone, settings.size, settings.pretrained)
-            self.width = self._width(self.backbone.module)
+            # With any adapters, so that a backbone which takes none is refused before training.
+            self.width = self._width(rebuild_body(self.tuning, deepcopy(self.backbone.module), settings.size))
 
     @torch.no_grad()
     def _width(self, backbone: nn.Module) -> int:
@@ -57,10 +59,11 @@ class NetworkBuilder:
 
     def _fresh(self) -> Network:
         head, settings = nn.Linear(self.width, self.classes), self.settings
-        backbone = (
-            deepcopy(self.backbone) if settings.pretrained else create_backbone(settings.backbone, settings.size, False)
-        )
-        return Network(backbone.module, head, self.width, [], [])
+        if settings.pretrained:
+            backbone = deepcopy(self.backbone.module)
+        else:
+            backbone = create_backbone(settings.backbone, settings.size, False, self.backbone.config).module
+        return Network(rebuild_body(self.tuning, backbone, settings.size), head, self.width, list(self.tuning), [])
 
     def restore(self, result: StageResult) -> Network:
         """The network of a finished stage."""
@@ -91,12 +94,12 @@ class NetworkBuilder:
                     head.fit(parent.tensors("features")["train"].float(), labels)
         return network
 
-    def encoder(self, network: Network) -> Encoder:
+    def encoder(self, network: Network, kind: type[Encoder] | None = None) -> Encoder:
         """The backbone with its preprocessing, on the device and as fast as it can be there."""
         settings = self.settings
         if settings.device == "cpu":
             add_shortcuts(network.backbone, settings.size)
-        encoder = (DividedEncoder if process_count() > 1 else Encoder)(
+        encoder = (kind or (DividedEncoder if process_count() > 1 else Encoder))(
             self.backbone._replace(module=network.backbone), settings.size, PRECISIONS[settings.precision]
         )
         return encoder.to(settings.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

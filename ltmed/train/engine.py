@@ -27,8 +27,9 @@ from ..data.store import decode
 from ..models.heads import Head
 from ..models.network import Encoder, classifier
 from ..models.shortcuts import plain_state
+from ..optimizers import switch_epoch
 from ..presets import Settings, evaluation_batch
-from ..recipe import Part, Stage, switch_epoch
+from ..recipe import Part, Stage
 from ..schemes.base import Context, Earlier, Scheme
 from .builder import Network, NetworkBuilder
 from .checkpoint import HELD_OUT, BestEpoch
@@ -42,6 +43,7 @@ from .snapshots import Snapshots
 
 # %% ../../nbs/api/train/engine.ipynb #b9507913
 MAXIMUM_VIEWS = 4
+_MOST_FOR_A_MEAN = 100  # Images of each class, for a head that starts from their features.
 _SEEDS_APART = 1000  # Room for a seed's stages and views.
 
 
@@ -70,7 +72,7 @@ class Engine:
         self.class_counts = torch.from_numpy(data.counts())
         self.builder = NetworkBuilder(settings, len(data.classes))
         self.backbone, self.width = self.builder.backbone, self.builder.width
-        self._views: tuple[str, list[Tensor]] = ("", [])
+        self._views: tuple[tuple[str, int], list[Tensor]] = (("", 0), [])
         keep_freed_memory()
 
     @cached_property
@@ -105,11 +107,10 @@ class Engine:
 
         return BatchLoader(fetch, self.labels, self.settings.batch_size, self._store.pixels.device)
 
-    def _feature_loader(self, encoder: Encoder, backbone_stage: str, epochs: int, seed: int) -> BatchLoader:
-        count = 1 if self.augmentation == AUGMENTATIONS["none"] else min(epochs, MAXIMUM_VIEWS)
-        if self._views[0] != backbone_stage:
-            self._views = (backbone_stage, [])
-        cached = self._views[1]
+    def _augmented_views(self, encoder: Encoder, backbone_stage: str, epochs: int, seed: int) -> list[Tensor]:
+        if self._views[0] != (backbone_stage, seed):
+            self._views = ((backbone_stage, seed), [])
+        cached, count = self._views[1], min(epochs, MAXIMUM_VIEWS)
         frozen = frozen_copy(encoder) if len(cached) < count else encoder
         while len(cached) < count:
             # A seed per view, so that it is the same whichever method asks first.
@@ -117,10 +118,13 @@ class Engine:
                 cached.append(
                     extract(frozen, (self.augmentation(images, self.settings.size) for images in self._images("train")))
                 )
-        views = torch.stack(cached[:count]).to(self.device)
+        return cached[:count]
+
+    def _feature_loader(self, views: list[Tensor]) -> BatchLoader:
+        stacked = torch.stack(views).to(self.device)
 
         def fetch(indices: Tensor) -> Tensor:
-            return views[torch.randint_like(indices, count), indices].float()
+            return stacked[torch.randint_like(indices, len(views)), indices].float()
 
         return BatchLoader(fetch, self.labels, self.settings.batch_size, self.device)
 
@@ -201,13 +205,21 @@ class Engine:
         elif stage.needs_images:
             self._train(job, frozen_copy(encoder), self._image_loader(stage), after_epoch)
         else:
-            self._train(job, nn.Identity(), self._feature_loader(encoder, backbone_stage, epochs, seed), after_epoch)
+            is_plain = self.settings.augmentation == "none"
+            views = [features["train"]] if is_plain else self._augmented_views(encoder, backbone_stage, epochs, seed)
+            self._train(job, nn.Identity(), self._feature_loader(views), after_epoch)
+
+    def _fit_first(self, head: Head, encoder: Encoder) -> None:
+        labels, order = self.labels.cpu(), torch.randperm(len(self.labels))
+        chosen = torch.cat([order[labels[order] == label][:_MOST_FOR_A_MEAN] for label in labels.unique()])
+        batches = chosen.to(self._store.pixels.device).split(evaluation_batch(self.settings.size, self.device.type))
+        head.fit(extract(frozen_copy(encoder), map(self._pixels, batches)).float(), labels[chosen])
 
     def run(
         self, stage: Stage, seed: int, earlier: Sequence[StageResult], folder: Path, after_step: Callable[[], object]
     ) -> StageResult:
         """Run `stage` after the `earlier` ones of its recipe, and store it in `folder`."""
-        started = time.perf_counter()
+        started, seed = time.perf_counter(), stage.own_seed(seed)
         parent = earlier[-1] if earlier and not stage.restart else None
         keeper = None if stage.trains_backbone or stage.shift_batchnorm or stage.body else parent  # Of the backbone.
         backbone_stage = keeper.facts["backbone_stage"] if keeper else folder.name
@@ -218,6 +230,8 @@ class Engine:
         with repeatable(_SEEDS_APART * seed + len(earlier), self.device):
             network = self.builder.for_stage(stage, parent, self.labels.cpu(), self.class_counts)
             job, encoder = _Job(stage, network, earlier, best, after_step, snapshots), self.builder.encoder(network)
+            if not parent and isinstance(network.head, Head) and network.head.fits_first:
+                self._fit_first(network.head, encoder)
             network.head.to(self.device)
             if stage.trains_backbone:
                 self._train_backbone(job, encoder)

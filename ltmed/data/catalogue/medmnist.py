@@ -95,6 +95,10 @@ def read_medmnist(path: Path, request: Request) -> Source:
     if name == "derma":
         source = _with_lesions(source, request.drop_overlap)
     if request.split_lists:
+        if source.labels.ndim == 2:
+            raise LtmedError(f"Split lists need one label per image, and {name} has several. Leave out --split-lists.")
+        if request.ratio not in (None, protocol.ratio):
+            raise LtmedError(f"The split lists of {name} fix its ratio. Leave out --ratio or --split-lists.")
         lists = read_split_lists(request.split_lists, f"medmnist/{name}mnist_{{}}.npy")
         splits = listed_splits(source.table["image"] + "_" + pd.Series(source.labels).astype(str), lists)
         source = replace(source, table=source.table.assign(split=splits)).select((splits != "").to_numpy().nonzero()[0])

@@ -12,8 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..audit import subjects_in_paths
-from .published import Request, published_table, require, search
-from .single_label import published_source
+from .published import Request, published_source, published_table, require, search
 from ..dataset import Protocol, Source
 from ..splits import assign_splits, link_groups
 from ..tables.labels import read_flags

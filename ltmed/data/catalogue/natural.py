@@ -13,8 +13,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .published import Request, data_folder, download, published_table, require, search
-from .single_label import published_source
+from ltmed.data.catalogue.published import (
+    Request,
+    data_folder,
+    download,
+    published_source,
+    published_table,
+    require,
+    search,
+)
 from ..dataset import Protocol, Source, array_source
 from ..limits import check_limit
 from ..tables.matching import FileIndex

@@ -98,7 +98,7 @@ class FileIndex:
         taken = set(found.values()) - {AMBIGUOUS}
         # If some names have the right folders, a name with others means a file elsewhere.
         may_be_moved = not any("/" in name or "\\" in name for name in found)
-        forms: list[Callable[[str], str]] = [str, _loose]
+        forms: list[_Form] = [str, _loose]
         for name, form in product(exact.keys() - found.keys(), forms):
             number = self._by_ending(name, form, may_be_moved)
             if name not in found and number is not None and number not in taken:

@@ -42,13 +42,10 @@ def _open(labels: str | Path | pd.DataFrame, index: FileIndex) -> pd.DataFrame:
     if isinstance(labels, pd.DataFrame):
         return frame_as_text(labels)
     sheets = read_sheets(Path(labels).expanduser(), index.has)
-    if len(sheets) > 1:
-        sheets = {name: table for name, table in sheets.items() if columns.image_columns(table, index)} or dict(
-            list(sheets.items())[:1]
-        )
-    if len(sheets) > 1:
-        raise LtmedError(f"The sheets {some(list(sheets))} of {labels} all name images. Keep the labels in one sheet.")
-    return next(iter(sheets.values()))
+    naming = [name for name, table in sheets.items() if len(sheets) > 1 and columns.image_columns(table, index)]
+    if len(naming) > 1:
+        raise LtmedError(f"The sheets {some(naming)} of {labels} all name images. Keep the labels in one sheet.")
+    return sheets[(naming or list(sheets))[0]]
 
 
 def _located(names: pd.Series) -> list[str]:

@@ -1,0 +1,199 @@
+"""Frozen and adapted backbones, hub networks, and `auto` with its budget."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from conftest import TINY, differing, split_images, stages
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import normalize
+
+import ltmed
+from ltmed import LtmedError
+from ltmed.models.adapters import with_adapters, with_lora
+from ltmed.models.backbones import create_backbone
+from ltmed.models.shortcuts import for_inference
+from ltmed.options import parse_options
+from ltmed.presets import PRESETS
+from ltmed.train import budget
+from ltmed.train.engine import Engine
+
+SMALL_VIT = TINY | {"backbone": "test_vit", "size": 32, "epochs": 2, "learning_rate": 1e-3}
+
+
+def assert_reloads(study, method, data):
+    model = ltmed.load_model(study.model(method, 0).save("model"))
+    recorded = model.chances(study.predictions(method)["test_logits"])
+    np.testing.assert_allclose(model.predict(split_images(data, "test"))[data.classes], recorded, atol=1e-3)
+    return model
+
+
+def test_one_pass_over_the_images_serves_every_method_and_seed(data, monkeypatch):
+    passes, features = [], Engine._features
+    monkeypatch.setattr(Engine, "_features", lambda *given: passes.append(given[2]) or features(*given))
+    monkeypatch.setattr(Engine, "_image_loader", None)
+    monkeypatch.setattr(Engine, "_augmented_views", None)
+    options = TINY | {"preset": "probe", "backbone": "resnet8", "size": 16, "epochs": 2}
+    study = ltmed.compare(data, ["all", "gcl:mixing=none"], 2, **options)
+    assert passes == [("train", "val", "test")] and not study.results["error"].any()
+    assert {"crt", "lift", "linear_probe", "balms", "auto"} < set(study.ranking.index)
+    assert "cannot train on frozen features" in study.about["left_out"] and "mixup" in study.about["left_out"]
+    assert not np.array_equal(*(study.predictions("erm", seed)["test_logits"] for seed in (0, 1)))
+    assert_reloads(study, "lift", data)
+    with pytest.raises(LtmedError, match="mislas cannot train on frozen features. Use --preset adapt"):
+        ltmed.fit(data, "mislas", **options)
+
+
+def test_a_probes_seed_does_not_depend_on_the_other_seeds(data):
+    study = ltmed.compare(data, "linear_probe", 2, **TINY)
+    alone = ltmed.fit(data, "linear_probe", seed=1, out="alone", **TINY)
+    torch.testing.assert_close(alone.weights, study.model("linear_probe", 1).weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("tuning", "backbone", "trained"),
+    [
+        ("lora", "test_vit", {"down", "up"}),
+        ("lora", "resnet8", {"down", "up", "running_mean", "running_var", "num_batches_tracked"}),
+        ("adapters", "test_vit", {"down", "up", "norm", "scale"}),
+    ],
+)
+def test_only_the_adapters_train(tuning, backbone, trained, data):
+    options = SMALL_VIT | {"tuning": tuning, "backbone": backbone}
+    study = ltmed.compare(data, "lift,lift:learning_rate=0.5,mislas,ride", 1, **options)
+    fast, slow = (stages(study, name)[0].tensors("backbone") for name in ("lift", "lift_learning_rate_0p5"))
+    assert (moved := differing(fast, slow)) and all(trained & set(name.split(".")[-2:]) for name in moved)
+    for method in ("lift", "mislas", "ride"):
+        model = assert_reloads(study, method, data)
+    if backbone == "test_vit":
+        assert ltmed.load_model(study.model("lift").export_onnx("lift.onnx")).classes == model.classes
+
+
+@pytest.mark.parametrize("name", ["test_vit", "eva02_tiny_patch14_224", "convnext_atto"])
+def test_lora_reaches_the_output_and_merges_exactly(name):
+    backbone, images = with_lora(create_backbone(name, 28, False).module.eval()), torch.rand(2, 3, 28, 28)
+    before = backbone(images)
+    for weight in (weight for weight in backbone.parameters() if weight.requires_grad):
+        weight.data.normal_(std=0.05)
+    assert not torch.allclose(backbone(images), before, atol=1e-4)
+    torch.testing.assert_close(for_inference(backbone)(images), backbone(images))
+
+
+def test_lora_leaves_the_keys_alone():
+    attention = with_lora(torch.nn.MultiheadAttention(8, 2), rank=2)
+    change = attention.parametrizations.in_proj_weight
+    change[0].up.data.normal_()
+    ranks = torch.linalg.matrix_rank((attention.in_proj_weight - change.original).view(3, 8, 8), atol=1e-5)
+    assert ranks.tolist() == [2, 0, 2]
+
+
+def test_an_adapter_lies_beside_the_mlp():
+    adapted = with_adapters(create_backbone("test_vit", 32, False).module.eval()).blocks[0]
+    block, tokens = adapted.block, torch.randn(2, 5, 64)
+    adapted.up.weight.data.normal_()
+    stream = tokens + block.ls1(block.attn(block.norm1(tokens)))
+    expected = block(tokens) + adapted.up(adapted.down(adapted.norm(stream)).relu())
+    torch.testing.assert_close(adapted(tokens), expected)
+
+
+def test_adapters_refuse_a_convolutional_network_before_training(data):
+    with pytest.raises(LtmedError, match="Use --tuning lora"):
+        ltmed.compare(data, "erm", 1, out="study", tuning="adapters", **TINY)
+    assert not Path("study").exists()
+
+
+def test_lift_starts_as_a_classifier_of_class_means(data):
+    model = ltmed.fit(data, "lift", **SMALL_VIT | {"learning_rate": 1e-12, "epochs": 1})
+    features = torch.tensor(model.features_and_logits(model.squares(list(split_images(data, "train"))))[0])
+    means = torch.stack([features[data.labels("train") == label].mean(0) for label in range(4)])
+    torch.testing.assert_close(model.weights["head.weight"], normalize(means), atol=1e-4, rtol=0)
+
+
+def save_timm(folder):
+    model = timm.create_model("test_vit", depth=2, pretrained_cfg_overlay={"mean": (0.1, 0.2, 0.3)})
+    timm.models.save_for_hf(model, folder, model_args={"depth": 2}, safe_serialization=True)
+    return model.blocks[1].mlp.fc1.weight
+
+
+def save_transformers(folder):
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    (model := ViTModel(ViTConfig(image_size=64, patch_size=8, **sizes), add_pooling_layer=False)).save_pretrained(
+        folder
+    )
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1, 0.2, 0.3], "image_std": [1] * 3}))
+    return next(weight for weight in model.parameters() if weight.shape == (24, 16))
+
+
+@pytest.mark.parametrize("save", [save_timm, save_transformers])
+def test_a_hub_backbone_trains_and_loads_without_its_source(save, data, tmp_path):
+    weight = save(folder := tmp_path / "weights")
+    study = ltmed.compare(data, "lift", 1, **SMALL_VIT | {"backbone": folder, "pretrained": True, "tuning": "lora"})
+    shutil.rmtree(folder)
+    model = assert_reloads(study, "lift", data)
+    assert model.description["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
+    assert any(torch.equal(weight, stored) for stored in model.weights.values())
+
+
+@pytest.mark.parametrize(("text", "seconds"), [(90, 90), ("90s", 90), ("1.5 Min", 90), ("2h", 7200)])
+def test_a_budget_is_a_time(text, seconds):
+    assert parse_options({"budget": text}) == {"budget": seconds}
+
+
+@pytest.mark.parametrize("text", ["soon", "-5m", "1s", "10 days", "nan", True])
+def test_anything_else_is_no_budget(text):
+    with pytest.raises(LtmedError, match="such as 90s"):
+        parse_options({"budget": text})
+
+
+@given(st.integers(60, 20_000), st.integers(8, 500), st.integers(100, 20_000), st.sampled_from([1, 2, 4]))
+def test_a_plan_fits_its_budget_and_more_time_never_shrinks_the_images(seconds, side, images, views):
+    workload = budget.Workload(side, images, images // 7, views)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget, "time_an_image", lambda settings: 4e-7 * settings.size**2)
+        short, long = (
+            budget.plan_budget(PRESETS["auto"], {"budget": time}, workload) for time in (seconds, 2 * seconds)
+        )
+    assert 0 < short["epochs"] * images * 4e-7 * short["size"] ** 2 < seconds
+    assert short["size"] <= long["size"] <= max(32, budget.LARGEST_ZOOM * side)
+
+
+def test_fit_defaults_to_auto_and_keeps_its_plan_when_the_machine_changes(data, monkeypatch):
+    options = {"backbone": "resnet8", "device": "cpu", "precision": "fp32", "progress": False, "budget": "10s"}
+    monkeypatch.setattr(budget, "time_an_image", lambda settings: 0.02)
+    first = ltmed.fit(data, out="study", **options)
+    settings = ltmed.load_study("study").about["settings"]
+    assert (first.description["method"], settings["preset"], settings["size"], settings["epochs"]) == (
+        "auto",
+        "auto",
+        32,
+        2,
+    )
+    monkeypatch.setattr(budget, "time_an_image", lambda settings: 1.0)
+    torch.testing.assert_close(ltmed.fit(data, out="study", **options).weights, first.weights, rtol=0, atol=0)
+    with pytest.raises(LtmedError, match="budget is too short"):
+        ltmed.fit(data, **options)
+    with pytest.raises(LtmedError, match="Leave out --preset or --budget"):
+        ltmed.fit(data, preset="quick", **options)
+
+
+def test_a_step_is_timed_without_changing_the_users_random_numbers():
+    before = torch.get_rng_state()
+    settings = replace(PRESETS["demo"], device="cpu", precision="fp32")
+    assert budget.time_an_image(settings) > 0 and torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("flips", ["none", "h", "hv"])
+def test_auto_mirrors_only_as_the_data_allows(flips, archive):
+    data = ltmed.load_data(archive, flips=flips)
+    model, images = ltmed.load_model(ltmed.fit(data, **TINY).save("model")), split_images(data, "test")
+    for flip, axis in {"h": 2, "v": 1}.items():
+        same = np.allclose(model.logits(images), model.logits(np.flip(images, axis).copy()), atol=1e-4)
+        assert same == (flip in flips)
