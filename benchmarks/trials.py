@@ -1,6 +1,7 @@
-"""The search behind `auto`, `probe` and `adapt`. It scores validation images alone, and prints a CSV table.
+"""The search behind `auto`. It scores validation images alone, and prints a CSV table.
 
 A trial is one run with the logit-adjusted loss, written as options: `size=64,epochs=10,augmentation=varied`.
+With `power`, classes are drawn by that power of their counts, and the loss adjusts for what imbalance is left.
 Its last epoch is scored, since choosing an epoch on the same images would flatter it.
 """
 
@@ -18,6 +19,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from ltmed.augment import Augmentation
 from ltmed.data.dataset import ImageData
 from ltmed.data.load import load_data
 from ltmed.evaluate.metrics import class_scores, group_scores
@@ -32,16 +34,20 @@ from ltmed.train.hardware import repeatable, resolve_hardware
 from ltmed.train.learner import train_stage
 
 HEADS = {"linear": None, "means": Part("mean_cosine", scale=25.0)}
+VARIED = Augmentation((1.0, 1.3), 0.03, degrees=180, jitter=0.1, hue=0.02, flips="hv", padding="reflection")
 MIRRORINGS = [(), (3,), (2,), (2, 3)]  # Both sets of this search may be mirrored either way.
 
 
 def run_trial(data: ImageData, trial: str) -> dict[str, Any]:
     """Seconds, and the validation logits of each mirroring under the last and under the averaged weights."""
     options = dict(pair.split("=") for pair in trial.split(","))
-    stage = Stage(loss=Part("balanced_softmax"), head=HEADS[options.pop("head", "linear")])
-    seed = int(options.pop("seed", 0))
+    seed, power = int(options.pop("seed", 0)), float(options.pop("power", 1))
+    sampler, head = None if power == 1 else Part("sqrt", power=power), HEADS[options.pop("head", "linear")]
+    stage = Stage(loss=Part("balanced_softmax", tau=power), sampler=sampler, head=head)
+    is_varied = options.pop("augmentation", "") == "varied"
     settings = resolve_hardware(make_settings(parse_options(options), len(data.positions("train"))))
     engine = Engine(data, settings, keeps_record=False)
+    engine.augmentation = VARIED if is_varied else engine.augmentation
     loader, started = engine._image_loader(stage), time.perf_counter()
     with repeatable(seed, engine.device):
         network = engine.builder.for_stage(stage, None, engine.labels.cpu(), engine.class_counts)

@@ -28,7 +28,6 @@ class Augmentation:
     jitter: float = 0.0  # Brightness, contrast and saturation.
     hue: float = 0.0  # Share of a full turn.
     flips: str = "none"
-    turns: bool = False  # By any angle, if both flips are allowed: such images have no upright.
     padding: str = "zeros"
 
     def __call__(self, images: Tensor, size: int) -> Tensor:
@@ -38,7 +37,7 @@ class Augmentation:
     def _move(self, images: Tensor, size: int) -> Tensor:
         extent = 1 / _between(*self.zoom, images)
         offset = _between(-1, 1, images, 2) * (1 - extent + 2 * self.shift)
-        angle = _between(-1, 1, images) * math.radians(180 if self.turns and self.flips == "hv" else self.degrees)
+        angle = _between(-1, 1, images) * math.radians(self.degrees)
         line = torch.linspace(1 / size - 1, 1 - 1 / size, size, device=images.device)
         across, down = (
             line * extent * (torch.where(_between(0, 1, images) < 0.5, -1, 1) if flip in self.flips else 1)
@@ -69,7 +68,6 @@ class Augmentation:
 # %% ../nbs/api/augment.ipynb #fa708012
 AUGMENTATIONS = {
     "standard": Augmentation(shift=0.03, padding="reflection"),
-    "varied": Augmentation(zoom=(1.0, 1.3), shift=0.03, jitter=0.1, hue=0.02, turns=True, padding="reflection"),
     "monica": Augmentation(zoom=(264 / 224, 264 / 224), degrees=10, jitter=0.2, hue=0.2),
     "cifar": Augmentation(shift=4 / 32),
     "none": Augmentation(),

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from .errors import LtmedError, look_up, unknown
 from .methods.registry import METHODS, select_methods
-from .options import DATA_OPTIONS, OPTIONS, Option, data_options, parse_options, read_config
+from .options import DATA_OPTIONS, OPTIONS, Option, data_options, laid_over, parse_options, read_config
 
 # %% ../nbs/api/cli.ipynb #70fc661c
 def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return read_config(arguments.config, arguments.section) | _flags(arguments)
+    return laid_over(read_config(arguments.config, arguments.section), _flags(arguments))
 
 
 def _compare(arguments: argparse.Namespace) -> None:

@@ -278,7 +278,7 @@ class Stage:
     def with_option(self, name: str, value: Any) -> "Stage":
         """The stage with a field set, or else that option of each part that has it."""
         changed: dict[str, Any] = {}
-        if name in vars(self):
+        if name in vars(self) and self != FEATURES:
             changed[name] = Part(value) if name in PARTS and isinstance(value, str) else value
             return replace(self, **changed)
         for slot, part in self.parts().items():
@@ -345,8 +345,12 @@ class Recipe:
         return described if self.grid else described[0]
 
     def _mapped(self, id: str, change: Callable[[Stage], Stage]) -> "Recipe":
-        grid = tuple((choice, tuple(map(change, stages))) for choice, stages in self.grid)
-        return replace(self, id=id, stages=tuple(map(change, self.stages)), grid=grid, same_as="", for_data=None)
+        def changed(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+            return tuple(stage if stage == FEATURES else change(stage) for stage in stages)
+
+        grid, remake = tuple((choice, changed(stages)) for choice, stages in self.grid), self.for_data
+        for_data = (lambda task, flips: remake(task, flips)._mapped(id, change)) if remake else None
+        return replace(self, id=id, stages=changed(self.stages), grid=grid, same_as="", for_data=for_data)
 
     def variant(self, id: str, **slots: Any) -> "Recipe":
         """A new method with `slots` replaced in every stage."""

@@ -83,6 +83,6 @@ def fit(
     join_processes(options.get("device", "auto"))
     with ExitStack() as stack:
         folder = out or on_main(lambda: stack.enter_context(TemporaryDirectory()))
-        options |= {"out": folder, "share": out is None, "seeds": [int(seed)], "methods": recipes, "workers": 1}
+        options |= {"out": folder, "share": out is None, "seeds": [int(seed)], "methods": [method], "workers": 1}
         with Request(data, options, progress, keeps_record=bool(out)).trained() as study:
             return study.model(recipes[0].id, seed)

@@ -82,6 +82,11 @@ def test_the_export_has_every_format_and_keeps_names_as_text(data):
         study.export(study.folder)
 
 
+def test_a_class_may_share_its_name_with_a_tables_index():
+    table = pd.DataFrame({"method": [50.0]}, pd.Index(["erm"], name="method"))
+    assert ltmed.save_table(table, "scores.csv").read_text().split() == ["(method),method", "erm,50.0"]
+
+
 def test_a_slider_redraws_and_agrees_with_the_method(study):
     explorer = ltmed.explore_adjustment(study, seed=0)
     before, explorer.children[0].value = bytes(explorer.children[-1].value), 1.0

@@ -16,12 +16,13 @@ from torch.nn.functional import normalize
 
 import ltmed
 from ltmed import LtmedError
+from ltmed.methods.registry import METHODS
 from ltmed.models.adapters import with_adapters, with_lora
 from ltmed.models.backbones import create_backbone
 from ltmed.models.shortcuts import for_inference
-from ltmed.options import parse_options
+from ltmed.options import OPTIONS, parse_options, with_config
 from ltmed.presets import PRESETS
-from ltmed.train import budget
+from ltmed.train import budget, snapshots
 from ltmed.train.engine import Engine
 
 SMALL_VIT = TINY | {"backbone": "test_vit", "size": 32, "epochs": 2, "learning_rate": 1e-3}
@@ -42,7 +43,7 @@ def test_one_pass_over_the_images_serves_every_method_and_seed(data, monkeypatch
     options = TINY | {"preset": "probe", "backbone": "resnet8", "size": 16, "epochs": 2}
     study = ltmed.compare(data, ["all", "gcl:mixing=none"], 2, **options)
     assert passes == [("train", "val", "test")] and not study.results["error"].any()
-    assert {"crt", "lift", "linear_probe", "balms", "auto"} < set(study.ranking.index)
+    assert {"crt", "lift", "linear_probe", "balms"} < set(study.ranking.index)
     assert "cannot train on frozen features" in study.about["left_out"] and "mixup" in study.about["left_out"]
     assert not np.array_equal(*(study.predictions("erm", seed)["test_logits"] for seed in (0, 1)))
     assert_reloads(study, "lift", data)
@@ -75,9 +76,9 @@ def test_only_the_adapters_train(tuning, backbone, trained, data):
         assert ltmed.load_model(study.model("lift").export_onnx("lift.onnx")).classes == model.classes
 
 
-@pytest.mark.parametrize("name", ["test_vit", "eva02_tiny_patch14_224", "convnext_atto"])
-def test_lora_reaches_the_output_and_merges_exactly(name):
-    backbone, images = with_lora(create_backbone(name, 28, False).module.eval()), torch.rand(2, 3, 28, 28)
+@pytest.mark.parametrize(("name", "size"), [("test_vit", 32), ("eva02_tiny_patch14_224", 28), ("convnext_atto", 32)])
+def test_lora_reaches_the_output_and_merges_exactly(name, size):
+    backbone, images = with_lora(create_backbone(name, size, False).module.eval()), torch.rand(2, 3, size, size)
     before = backbone(images)
     for weight in (weight for weight in backbone.parameters() if weight.requires_grad):
         weight.data.normal_(std=0.05)
@@ -133,11 +134,14 @@ def save_transformers(folder):
 
 
 @pytest.mark.parametrize("save", [save_timm, save_transformers])
-def test_a_hub_backbone_trains_and_loads_without_its_source(save, data, tmp_path):
-    weight = save(folder := tmp_path / "weights")
+def test_a_hub_backbone_trains_and_loads_without_its_source(save, data, tmp_path, monkeypatch):
+    weight, written = save(folder := tmp_path / "weights"), []
+    monkeypatch.setattr(snapshots, "save_file", lambda content, draft, facts: written.append(draft.touch()))
     study = ltmed.compare(data, "lift", 1, **SMALL_VIT | {"backbone": folder, "pretrained": True, "tuning": "lora"})
+    assert written, "An epoch left nothing to resume from."
     shutil.rmtree(folder)
     model = assert_reloads(study, "lift", data)
+    assert str(tmp_path) not in json.dumps(model.description) + study.report
     assert model.description["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
     assert any(torch.equal(weight, stored) for stored in model.weights.values())
 
@@ -170,12 +174,8 @@ def test_fit_defaults_to_auto_and_keeps_its_plan_when_the_machine_changes(data, 
     monkeypatch.setattr(budget, "time_an_image", lambda settings: 0.02)
     first = ltmed.fit(data, out="study", **options)
     settings = ltmed.load_study("study").about["settings"]
-    assert (first.description["method"], settings["preset"], settings["size"], settings["epochs"]) == (
-        "auto",
-        "auto",
-        32,
-        2,
-    )
+    assert first.description["method"] == settings["preset"] == "auto"
+    assert (settings["size"], settings["epochs"]) == (32, 3)  # 8.5 s, less 0.7 at the end, in epochs of 2.5.
     monkeypatch.setattr(budget, "time_an_image", lambda settings: 1.0)
     torch.testing.assert_close(ltmed.fit(data, out="study", **options).weights, first.weights, rtol=0, atol=0)
     with pytest.raises(LtmedError, match="budget is too short"):
@@ -197,3 +197,20 @@ def test_auto_mirrors_only_as_the_data_allows(flips, archive):
     for flip, axis in {"h": 2, "v": 1}.items():
         same = np.allclose(model.logits(images), model.logits(np.flip(images, axis).copy()), atol=1e-4)
         assert same == (flip in flips)
+
+
+def test_a_tuned_auto_still_follows_the_data_and_shows_its_evidence(archive):
+    data = ltmed.load_data(archive, flips="h")
+    for method in ("auto:learning_rate=0.5", METHODS["auto"].tuned("slow", learning_rate=0.5)):
+        assert ltmed.fit(data, method, **TINY | {"epochs": 1}).description["bodies"][0]["options"] == {"flips": "h"}
+    study = ltmed.compare(data, "auto,linear_probe:learning_rate=0.5/1", 1, **TINY)
+    mistakes = ltmed.explore_mistakes(study, data, "auto", 0)
+    next(cell for cell in mistakes.children[0].children if hasattr(cell, "click") and not cell.disabled).click()
+    assert len(mistakes.shown)
+
+
+def test_the_later_of_a_budget_and_a_preset_wins():
+    Path("settings.ini").write_text("[ltmed]\npreset = quick\nepochs = 3\nseeds = 2")
+    assert with_config({"budget": "1m"}, OPTIONS, None) == {"budget": 60, "seeds": 2}
+    Path("settings.ini").write_text("[ltmed]\nbudget = 1m")
+    assert with_config({"preset": "quick"}, OPTIONS, None) == {"preset": "quick"}

@@ -268,6 +268,8 @@ def test_monicas_medmnist_lists(home):
     ]
     with pytest.raises(LtmedError, match="not in this data set"):
         ltmed.load_data("organc", split_lists=file.with_name("organsmnist.csv.gz"))
+    with pytest.raises(LtmedError, match="fix its ratio"):
+        ltmed.load_data("organc", split_lists=file, ratio=10)
 
 
 @pytest.mark.parametrize("name", ["isic2019", "kvasir", "ham10000", "odir", "rfmid", "chexpert", "places_lt"])

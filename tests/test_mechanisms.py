@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy, normalize
 
 import ltmed
 from ltmed.callbacks import base
-from ltmed.methods.registry import METHODS
+from ltmed.methods.registry import METHODS, select_methods
+from ltmed.recipe import BOTH_TASKS
 
 CLAIMS = {}
 INDICES = torch.arange(0, 192, 6)
@@ -433,7 +434,16 @@ def the_classifier_takes_over_from_the_contrast(run):
     assert learning(early, "prototypes") == (run.method == "hybrid_psc")
 
 
-@pytest.mark.parametrize("method", [name for name, recipe in METHODS.items() if name != "erm" and not recipe.same_as])
+@claim("lift", "linear_probe")
+def the_loss_takes_over_the_prior(run):
+    loss = run.calls()[-1]["loss"]
+    counts = torch.tensor(run.data.counts())
+    torch.testing.assert_close(loss.prepare(torch.zeros(4)).softmax(0), (counts / counts.sum()).float())
+
+
+@pytest.mark.parametrize(
+    "method", sorted({one.id for task in BOTH_TASKS for one in select_methods(["all"], task)} - {"erm"})
+)
 def test_the_claim_holds(method, request):
     for check in CLAIMS[method]:
         check(Evidence(method, request))

@@ -61,7 +61,7 @@ def test_resumed_alone_after_every_epoch_it_repeats_exactly(task, method, traine
         raise KeyboardInterrupt
 
     monkeypatch.setattr(snapshots.Snapshots, "save", save_and_stop)
-    engine, chain = Engine(data, Settings(**study.about["settings"])), METHODS[method].stages
+    engine, chain = Engine(data, Settings(**study.about["settings"])), select_methods([method], task)[0].stages
     for _ in range(LONGER["epochs"] * 3):  # Stopped after every epoch.
         with suppress(KeyboardInterrupt):
             resumed = engine.run(chain[-1], 0, earlier, Path(last.folder.name), lambda: None)

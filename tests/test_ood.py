@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import TINY, split_images
+from conftest import TINY, split_images, write_folder, write_images
 from pytorch_ood import detector as theirs
 from scipy.optimize import minimize_scalar
 
@@ -83,3 +83,11 @@ def test_held_out_classes_take_no_part_and_are_scored_as_unknown(archive, data):
     assert len(table) == 9 and table["auroc"].between(0, 100).all()
     with pytest.raises(LtmedError, match="Did you mean 'common'"):
         ltmed.load_data(archive, hold_out="comon")
+
+
+def test_an_image_of_a_held_out_class_stays_out_of_the_unlabelled_pool(tmp_path):
+    write_folder(tmp_path / "labelled", {"a": 20, "b": 20, "unknown": 5})
+    pool = write_images(tmp_path / "pool", ["new.png"], (16, 16, 3))
+    (pool / "copy.png").write_bytes(next((tmp_path / "labelled/unknown").iterdir()).read_bytes())
+    data = ltmed.load_data("labelled", hold_out="unknown", unlabelled="pool")
+    assert data.unlabelled.table["image"].tolist() == ["new.png"]

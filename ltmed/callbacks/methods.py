@@ -18,7 +18,7 @@ from .slots import Augment, DeferredReweight, Mix, Resample, UseLoss
 from .stepping import UseStep
 from ..errors import LtmedError
 from ..methods.two_stage import CRT, GCL_RECIPE, MISLAS
-from ..models.heads import CosineHead, Head, find_head
+from ..models.heads import CosineHead, Head, MeanCosineHead, find_head
 from ..models.lws import ScaledHead
 from ..recipe import Part, Recipe, Stage
 from ..targets import check_task, count_classes
@@ -67,6 +67,7 @@ class RunRecipe(SlotCallback):
             stage.trains not in ("network", "head") or stage.scheme or stage.body or stage.restart
             for stage in recipe.stages
         )
+        needs_engine |= any(stage.head.factory() is MeanCosineHead for stage in recipe.stages if stage.head)
         if len(recipe.stages) > 2 or needs_engine or recipe.grid:
             raise LtmedError(f"{recipe.id} does not fit in one fit of a Learner. Use ltmed.fit.")
         self.recipe, self.head_epochs, self.head_learning_rate = recipe, head_epochs, head_learning_rate

@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any
 
 from ..errors import LtmedError
-from ..recipe import Recipe, Stage
+from ..recipe import FEATURES, Recipe, Stage
 
 # %% ../../nbs/api/methods/compose.ipynb #015b0ebf
 _LARGEST_GRID = 32
@@ -64,6 +64,8 @@ def _check_size(name: str, lengths: list[int]) -> None:
 
 
 def _joined(first: _Stages, second: _Stages, settings: list[str], name: str) -> _Stages:
+    if second[0] == FEATURES:
+        raise LtmedError(f"In {name}, put the method on frozen features first.")
     stated = set(map(_option_name, settings))
     changes = {field: value for field, value in vars(second[0]).items() if value != _FIELDS[field] or field in stated}
     # A stage on a frozen backbone may have its parts replaced, but its head is the method.

@@ -81,7 +81,10 @@ class Situation(NamedTuple):
         if not self.has_unlabelled and any(stage.needs_unlabelled for stage in recipe.stages):
             return "need --unlabelled images", "needs unlabelled images. Give a folder of them with --unlabelled."
         if self.is_frozen and needs_backbone(recipe):
-            return "cannot train on frozen features", "cannot train on frozen features. Use --preset adapt."
+            return (
+                "cannot train on frozen features",
+                "cannot train on frozen features. Use --preset adapt, or another --tuning.",
+            )
         return None
 
 
@@ -90,7 +93,7 @@ def _expand(method: str | Recipe, situation: Situation) -> list[Recipe]:
     if text.lower() == "core":
         return [METHODS[name] for name in CORE + (_MULTI_LABEL_CORE if situation.task == "multi-label" else ())]
     if text.lower() == "all":
-        return [situation.fitted(recipe) for recipe in METHODS.values() if not recipe.same_as]
+        return [recipe for recipe in map(situation.fitted, METHODS.values()) if not recipe.same_as]
     if isinstance(method, Recipe):
         method = situation.fitted(_protect_built_in(method))
     else:

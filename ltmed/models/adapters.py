@@ -7,6 +7,7 @@ __all__ = ['LowRank', 'with_lora', 'AdaptedBlock', 'with_adapters']
 
 # %% ../../nbs/api/models/adapters.ipynb #60d6e004
 from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -50,9 +51,15 @@ def _attention_weights(backbone: nn.Module) -> Iterator[tuple[nn.Module, str, tu
             yield layer, "weight", _WHOLE
 
 
+def _frozen(backbone: nn.Module) -> nn.Module:
+    if any(isinstance(layer, LowRank | AdaptedBlock) for layer in backbone.modules()):
+        raise LtmedError("The backbone has adapters already. Set them by --tuning, and not as a body too.")
+    return backbone.requires_grad_(False)
+
+
 def with_lora(backbone: nn.Module, rank: int = 8) -> nn.Module:
     """`backbone`, frozen and with LoRA."""
-    dense = [(layer, "weight", _WHOLE) for layer in backbone.requires_grad_(False).modules() if _is_dense(layer)]
+    dense = [(layer, "weight", _WHOLE) for layer in _frozen(backbone).modules() if _is_dense(layer)]
     for layer, name, tuned in list(_attention_weights(backbone)) or dense:
         # Many networks read a layer's weight without calling the layer, so the weight itself must change.
         register_parametrization(layer, name, LowRank(layer.get_parameter(name), rank, tuned))
@@ -72,17 +79,18 @@ class AdaptedBlock(nn.Module):
 
     def forward(self, *inputs: Any, **options: Any) -> Tensor:
         """The block's output and the adapter's, added."""
-        streams: list[Tensor] = []
-        with self.block.get_submodule("norm2").register_forward_pre_hook(lambda _, given: streams.extend(given)):
+        streams: dict[int, Tensor] = {}  # By thread, since a server's other requests pass through the hook too.
+        norm = self.block.get_submodule("norm2")
+        with norm.register_forward_pre_hook(lambda _, given: streams.update({get_ident(): given[0]})):
             output = self.block(*inputs, **options)
-        return output + self.scale * self.up(self.down(self.norm(streams[0])).relu()).reshape(output.shape)
+        return output + self.scale * self.up(self.down(self.norm(streams[get_ident()])).relu()).reshape(output.shape)
 
 
 def with_adapters(backbone: nn.Module, rank: int = 8) -> nn.Module:
     """`backbone`, frozen and with AdaptFormer's adapters."""
     blocks = {
         name: block
-        for name, block in backbone.requires_grad_(False).named_modules()
+        for name, block in _frozen(backbone).named_modules()
         if type(block).__name__ in ("Block", "EvaBlock", "Dinov2Layer") and hasattr(block, "mlp")
         if isinstance(getattr(block, "norm2", None), nn.LayerNorm)
     }

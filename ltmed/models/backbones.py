@@ -6,6 +6,7 @@
 __all__ = ['SmallBlock', 'SmallResNet', 'Backbone', 'create_backbone']
 
 # %% ../../nbs/api/models/backbones.ipynb #6f0c6b85
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -108,12 +109,12 @@ def _from_library(name: str, size: int, pretrained: bool) -> Backbone:
 
 def create_backbone(name: str, size: int, pretrained: bool, config: dict[str, Any] | None = None) -> Backbone:
     """The named network for images of `size` pixels. A hub's `config` is fetched, unless it is given."""
-    if name in SMALL_BACKBONES:
+    if name in SMALL_BACKBONES and not config:
         if pretrained:
             raise LtmedError(f"Backbone {name} has no published weights. Set pretrained to false.")
         return Backbone(SmallResNet(SMALL_BACKBONES[name]))
     try:
-        if "/" in name and not name.startswith("torchvision/"):
+        if config or (len(Path(name).parts) > 1 and not name.startswith("torchvision/")):
             return _from_hub(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), size, pretrained, config)
         return _from_library(name, size, pretrained)
     except LtmedError:

@@ -42,6 +42,8 @@ class Pooled(nn.Module):
         self.model = model = getattr(model, "vision_model", model)
         if hasattr(getattr(model, "pooler", None), "dense"):  # Most checkpoints leave this layer random.
             model.pooler = None
+        if hasattr(model.config, "mask_ratio"):  # A masked autoencoder hides patches in evaluation too.
+            model.config.mask_ratio = 0.0
         can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if can_resize else {}
 

@@ -108,7 +108,7 @@ report it. Only each method's last stage is shown.</p>
 <h2>Settings</h2>
 <p>{% for name, value in settings.items() %}{{ name }} {{ value }}, {% endfor %}
 flips {{ data.flips }}; ltmed {{ version }}.</p>
-<p>Every method had the same first-stage steps.
+<p>Every method that trains the backbone had the same first-stage steps.
 {% if searches %}These chose among candidates on validation, which raises their validation scores; the others had one:
 {% else %}None had a search over hyperparameters.
 {% endif %}</p>
@@ -208,7 +208,7 @@ def report_fragment(study: Study, shift: pd.DataFrame | None = None, figures: di
         folds=about["folds"],
         class_columns=study.per_class().columns,
         data=about["data"],
-        settings=about["settings"],
+        settings=about["settings"] | {"backbone": about["network"]["backbone"]},
         version=about["ltmed_version"],
         seeds=about["seeds"],
         winner=study.winner,

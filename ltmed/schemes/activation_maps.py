@@ -27,9 +27,11 @@ def cam_block(network: nn.Module, images: Tensor) -> str:
 
 def grad_cam(network: nn.Module, block: str, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A block's output, each image's evidence for its target from 0 to 1, and the logits. A flat map is all 0."""
-    found = []
+    found: list[Tensor] = []
 
     def keep(output: Tensor) -> Tensor:
+        if found:  # A mirrored view, which follows the image itself.
+            return output
         found.append(output.detach().requires_grad_())
         return found[0].clone()
 

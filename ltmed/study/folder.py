@@ -24,7 +24,7 @@ from ..data.dataset import ImageData
 from ..data.seen import seen_table
 from ..errors import LtmedError
 from ..files import PARTIAL, discard, read_json, write_json
-from ..presets import Settings
+from ..presets import Settings, public_name
 from ..recipe import Recipe
 from .runs import STUDY_FORMAT, read_about
 from ..targets import as_findings
@@ -64,7 +64,7 @@ def describe_network(engine: "Engine") -> dict[str, Any]:
     source, settings = engine.data.source, engine.settings
     preprocessing = {"stored_side": min(settings.size, source.side), "channels": source.channels, "size": settings.size}
     preprocessing |= {"mean": list(engine.backbone.mean), "std": list(engine.backbone.std)}  # type: ignore[dict-item]
-    network = {"backbone": settings.backbone, "features": engine.width, "preprocessing": preprocessing}
+    network = {"backbone": public_name(settings.backbone), "features": engine.width, "preprocessing": preprocessing}
     return network | ({"backbone_config": engine.backbone.config} if engine.backbone.config else {})
 
 

@@ -65,8 +65,8 @@ def code_key(patterns: Sequence[str] = _TRAINING_CODE) -> str:
 
 
 def weights_key(engine: "Engine") -> str:
-    """A hash of any published weights that training starts from."""
-    digest = hashlib.sha256()
+    """A hash of any published weights that training starts from, with their normalisation and configuration."""
+    digest = hashlib.sha256(json.dumps(engine.backbone[1:], sort_keys=True).encode())
     for tensor in engine.backbone.module.state_dict().values() if engine.settings.pretrained else ():
         digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()

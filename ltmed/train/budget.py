@@ -25,7 +25,7 @@ from .hardware import repeatable
 # %% ../../nbs/api/train/budget.ipynb #17b953e1
 DEFAULT_BUDGET = 300
 SIZES = (32, 48, 64, 80, 96, 128, 160, 224)
-FEWEST_EPOCHS, MOST_EPOCHS, LARGEST_ZOOM = 8, 30, 3
+FEWEST_EPOCHS, MOST_EPOCHS, LARGEST_ZOOM = 6, 30, 2.5
 _SPENT = 0.85  # The rest is for the set-up, and for a machine that slows down.
 _PASS = 0.3  # The cost of evaluating an image, in units of training on it.
 
@@ -65,12 +65,18 @@ def time_an_image(settings: Settings) -> float:
 
 def plan_budget(settings: Settings, options: Mapping[str, Any], workload: Workload) -> dict[str, int]:
     """The `size` and the `epochs` for the budget in `options`. Any that `options` set stay."""
-    if "size" in options and "epochs" in options:
+    if "size" in options and "epochs" in options and "budget" not in options:
         return {"size": settings.size, "epochs": settings.epochs}
     seconds, plans = _SPENT * options.get("budget", DEFAULT_BUDGET), list[dict[str, int]]()
-    useful = [size for size in SIZES if size <= max(LARGEST_ZOOM * workload.side, SIZES[0])]
-    for size in [settings.size] if "size" in options else useful:
-        epochs = workload.epochs(seconds, time_an_image(replace(settings, size=size)))
+    for size in [settings.size] if "size" in options else SIZES:
+        if plans and size > LARGEST_ZOOM * workload.side:
+            break
+        try:
+            epochs = workload.epochs(seconds, time_an_image(replace(settings, size=size)))
+        except LtmedError:  # Some backbones take only large images.
+            if "size" in options or size == SIZES[-1]:
+                raise
+            continue
         if plans and epochs < options.get("epochs", FEWEST_EPOCHS):
             break
         if "budget" in options and epochs < options.get("epochs", 1):

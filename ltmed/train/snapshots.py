@@ -28,7 +28,8 @@ from .processes import is_main
 # %% ../../nbs/api/train/snapshots.ipynb #c9a2430f
 WRITES_APART = 10
 _PLAIN = (bool, int, float, str, type(None))
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_buffers", "_parameters", "_modules", "training"}
+_MODULE_STATE = {"_buffers", "_parameters", "_modules", "training"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - _MODULE_STATE
 
 
 class _Fixed(Exception):
@@ -40,6 +41,8 @@ class _Unknown(Exception):
 
 
 def _attributes(thing: object) -> dict[str, Any]:
+    if type(thing).__module__.startswith("transformers."):  # Its other attributes are settings, and not all JSON.
+        return {name: value for name, value in vars(thing).items() if name in _MODULE_STATE}
     return {name: value for name, value in vars(thing).items() if name not in _MODULE_INTERNALS}
 
 
