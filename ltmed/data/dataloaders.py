@@ -38,7 +38,7 @@ def _paths(column: Any) -> list[str] | None:
 
 
 def _pixels(columns: list[Any]) -> np.ndarray:
-    def pictures() -> Iterator[np.ndarray]:
+    def pictures() -> Iterator[Any]:
         return (np.atleast_3d(np.asarray(column[row])) for column in columns for row in range(len(column)))
 
     kinds = {(picture.dtype.name, *picture.shape) for picture in pictures()}

@@ -40,7 +40,7 @@ class Workload(NamedTuple):
 
     def epochs(self, seconds: float, seconds_per_image: float) -> int:
         """How many epochs fit, after the passes that end a run."""
-        ending = self.training + (self.views > 1) * self.views * (self.training + self.held_out)
+        ending = self.training + (self.views > 1) * self.views * self.held_out
         return int((seconds / seconds_per_image - _PASS * ending) / (self.training + _PASS * self.held_out))
 
 # %% ../../nbs/api/train/budget.ipynb #8d78dcac

@@ -25,6 +25,7 @@ from ..data.dataset import ImageData
 from ..data.splits import SPLITS
 from ..data.store import decode
 from ..models.heads import Head
+from ..models.mirrored import Mirrored
 from ..models.network import Encoder, classifier
 from ..models.shortcuts import plain_state
 from ..optimizers import switch_epoch
@@ -238,7 +239,12 @@ class Engine:
             else:
                 if stage.shift_batchnorm:
                     self._shift(encoder, stage)
-                features = keeper.tensors("features") if keeper else self._features(encoder, SPLITS)
+                if keeper:
+                    features = keeper.tensors("features")
+                elif parent and stage.body and isinstance(network.backbone, Mirrored) and not stage.shift_batchnorm:
+                    features = parent.tensors("features") | self._features(encoder, HELD_OUT)
+                else:
+                    features = self._features(encoder, SPLITS)
                 if stage.shift_batchnorm and stage.head and isinstance(network.head, Head) and "train" in features:
                     network.head.cpu().fit(features["train"].float(), self.labels.cpu())  # The parent's are stale.
                     network.head.to(self.device)
