@@ -20,12 +20,12 @@ from ..optimizers import make_optimizer
 from ..presets import Settings
 from ..recipe import Stage
 from .builder import NetworkBuilder
-from .hardware import repeatable
+from .hardware import keep_freed_memory, repeatable
 
 # %% ../../nbs/api/train/budget.ipynb #17b953e1
 DEFAULT_BUDGET = 300
-SIZES = (32, 48, 64, 80, 96, 128, 160, 224)
-FEWEST_EPOCHS, MOST_EPOCHS, LARGEST_ZOOM = 6, 30, 2.5
+SIZES = (32, 64, 96, 128, 160, 224)  # A ResNet halves its maps five times, so sizes between waste work.
+FEWEST_EPOCHS, MOST_EPOCHS, LARGEST_ZOOM = 4, 30, 2.5
 _SPENT = 0.85  # The rest is for the set-up, and for a machine that slows down.
 _PASS = 0.3  # The cost of evaluating an image, in units of training on it.
 
@@ -47,20 +47,21 @@ class Workload(NamedTuple):
 def time_an_image(settings: Settings) -> float:
     """The seconds that a training step takes for each of its images."""
     device, size = torch.device(settings.device), settings.size
+    keep_freed_memory()
     with repeatable(0, device):
         builder = NetworkBuilder(replace(settings, pretrained=False), classes=2)
         encoder = builder.encoder(builder.for_stage(Stage(), None, torch.zeros(0), torch.zeros(0)), Encoder).train()
         rates = [(weight, 0.0) for weight in encoder.parameters() if weight.requires_grad]
         optimizer, seconds = make_optimizer(settings.optimizer, rates, 0), []
         images = torch.rand(settings.batch_size, 3, size, size, device=device)
-        for _ in range(4 if device.type == "cpu" else 12):
+        for _ in range(5 if device.type == "cpu" else 12):
             started = time.perf_counter()
             optimizer.zero_grad()
             (loss := encoder(AUGMENTATIONS[settings.augmentation](images, size)).mean()).backward()
             optimizer.step()
             loss.item()  # Waits for the device.
             seconds.append(time.perf_counter() - started)
-    return sorted(seconds)[len(seconds) // 2 - 1] / settings.batch_size
+    return min(seconds) / settings.batch_size
 
 
 def plan_budget(settings: Settings, options: Mapping[str, Any], workload: Workload) -> dict[str, int]:
