@@ -25,6 +25,7 @@ docs: .venv/.development
 	$(BIN)/nbdev-readme
 	sed -E 's|\]\(([a-z_/]+\.ipynb)\)|](nbs/\1)|g' README.md > README.tmp && mv README.tmp README.md
 	$(BIN)/nbdev-docs
+	$(BIN)/python tests/check_links.py _docs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -21,6 +21,8 @@ website:
       - section: Tutorials
         contents:
           - tutorials/compare.ipynb
+          - tutorials/why.ipynb
+          - tutorials/decoupled.ipynb
           - tutorials/report.ipynb
           - tutorials/own_data.ipynb
           - tutorials/multi_label.ipynb
@@ -30,9 +32,16 @@ website:
           - tutorials/scale.ipynb
       - section: Methods
         contents:
+          - tutorials/choosing.ipynb
           - api/methods/registry.ipynb
           - names.ipynb
           - api/methods/compose.ipynb
+          - section: auto and foundation models
+            contents:
+              - api/methods/recommended.ipynb
+              - api/models/mirrored.ipynb
+              - api/models/adapters.ipynb
+              - api/methods/frozen.ipynb
           - section: Sampling
             contents:
               - api/samplers.ipynb
@@ -94,7 +103,14 @@ website:
               - api/schemes/hkgl.ipynb
               - api/schemes/contrastive.ipynb
               - api/schemes/supervised_contrastive.ipynb
-      - results.ipynb
+      - section: Benchmark
+        contents:
+          - benchmark/overview.ipynb
+          - benchmark/rankings.ipynb
+          - benchmark/auto.ipynb
+          - benchmark/ablations.ipynb
+          - benchmark/classifiers.ipynb
+          - benchmark/reliability.ipynb
       - trust.ipynb
       - speed.ipynb
       - section: Reference
@@ -121,6 +137,7 @@ website:
               - api/optimizers.ipynb
               - api/schemes/base.ipynb
               - api/models/backbones.ipynb
+              - api/models/hub.ipynb
               - api/models/branches.ipynb
               - api/models/heads.ipynb
               - api/models/layers.ipynb

@@ -1,4 +1,4 @@
-"""Print, for each finished method of a study, what calibration and prevalence correction do on its test images."""
+"""Print, for each finished method of a study, what prevalence correction does on its test images."""
 
 import argparse
 
@@ -13,9 +13,8 @@ def main() -> None:
     parser.add_argument("study")
     study, rows = load_study(parser.parse_args().study), {}
     for method in study.finished_methods:
-        row, errors = study.shift(method).mean(), study.calibration(method)["ece"]
+        rows[method] = row = study.shift(method).mean()
         row["recovered"] = 100 * (row["estimated"] - row["as_trained"]) / (row["known"] - row["as_trained"])
-        rows[method] = pd.concat([row, errors.add_prefix("ece_")])
     print(pd.DataFrame(rows).T.rename_axis("method").round(2).to_csv(), end="")
 
 

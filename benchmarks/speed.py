@@ -159,7 +159,7 @@ def main() -> None:
 
     works = {
         "fit32": fit_rows(job(32, 4), given.seeds),
-        "fit64": fit_rows(job(64, 1), given.seeds),
+        "fit64": fit_rows(job(64, 2), given.seeds),
         "fit224": jpeg_rows(job(224, 3), given.seeds),
         "share": share_rows(job(32, 10)),
         "comparison": comparison_rows(job(32, 2)),
