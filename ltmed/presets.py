@@ -54,7 +54,9 @@ _QUICK = Settings(
 _FOUNDATION = replace(_QUICK, backbone="vit_small_patch14_dinov2.lvd142m", size=112)
 PRESETS = {
     "auto": replace(_QUICK, preset="auto", batch_size=64),
-    "probe": replace(_FOUNDATION, preset="probe", tuning="frozen", augmentation="none"),
+    "probe": replace(
+        _FOUNDATION, preset="probe", tuning="frozen", augmentation="none", epochs=40, head_learning_rate=3e-2
+    ),
     "adapt": replace(_FOUNDATION, preset="adapt", tuning="lora", batch_size=32),
     "quick": _QUICK,
     "demo": replace(

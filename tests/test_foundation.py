@@ -22,6 +22,7 @@ from ltmed.models.backbones import create_backbone
 from ltmed.models.shortcuts import for_inference
 from ltmed.options import OPTIONS, parse_options, with_config
 from ltmed.presets import PRESETS
+from ltmed.recipe import FEATURES
 from ltmed.train import budget, snapshots
 from ltmed.train.engine import Engine
 
@@ -49,6 +50,12 @@ def test_one_pass_over_the_images_serves_every_method_and_seed(data, monkeypatch
     assert_reloads(study, "lift", data)
     with pytest.raises(LtmedError, match="mislas cannot train on frozen features. Use --preset adapt"):
         ltmed.fit(data, "mislas", **options)
+
+
+def test_the_pass_over_the_images_shows_progress(data):
+    steps, settings = [], replace(PRESETS["demo"], batch_size=16, device="cpu", precision="fp32")
+    Engine(data, settings).run(FEATURES, 0, [], Path("stage"), lambda: steps.append(1))
+    assert len(steps) == 112 // 16
 
 
 def test_a_probes_seed_does_not_depend_on_the_other_seeds(data):

@@ -25,7 +25,7 @@ from ..errors import LtmedError
 from ..evaluate.metrics import choose_thresholds
 from ..files import atomic, csv_text, read_json, write_json, write_text
 from ..models.heads import class_rows
-from ..recipe import Recipe, Stage
+from ..recipe import FEATURES, Recipe, Stage
 from .keys import Candidate, candidates, code_key, study_key, weights_key
 from .runs import MEASURES, run_folder
 from .stages import Stages, Task, work
@@ -87,6 +87,8 @@ def _record(engine: Engine, folder: Path, stages: Sequence[StageResult]) -> None
 # %% ../../nbs/api/study/runner.ipynb #0fbab902
 def _step_cost(stage: Stage) -> int:
     """The rough cost of a step, so that the time remaining holds across kinds of stage."""
+    if stage == FEATURES:  # Mostly of a foundation model.
+        return 1000
     if stage.trains_backbone:
         return 90 if stage.scheme else 40
     return 10 if stage.needs_images else 2
@@ -160,7 +162,7 @@ class Runner:
         stages = {key: stage for one in chains for key, stage in zip(one.keys, one.stages, strict=True)}
         steps = len(self.engine.data.positions("train")) // settings.batch_size
         missing = {
-            key: steps * stage.epoch_count(settings.epochs) * _step_cost(stage)
+            key: steps * max(stage.epoch_count(settings.epochs), stage == FEATURES) * _step_cost(stage)
             for key, stage in stages.items()
             if not self._borrow(key)
         }

@@ -30,7 +30,7 @@ from ..models.network import Encoder, classifier
 from ..models.shortcuts import plain_state
 from ..optimizers import switch_epoch
 from ..presets import Settings, evaluation_batch
-from ..recipe import Part, Stage
+from ..recipe import FEATURES, Part, Stage
 from ..schemes.base import Context, Earlier, Scheme
 from .builder import Network, NetworkBuilder
 from .checkpoint import HELD_OUT, BestEpoch
@@ -129,9 +129,27 @@ class Engine:
 
         return BatchLoader(fetch, self.labels, self.settings.batch_size, self.device)
 
-    def _features(self, encoder: Encoder, splits: tuple[str, ...]) -> dict[str, Tensor]:
-        frozen = frozen_copy(encoder)
-        return {split: extract(frozen, self._images(split)) for split in splits if split in self.splits}
+    def _features(
+        self, encoder: Encoder, splits: tuple[str, ...], after_step: Callable[[], object] | None = None
+    ) -> dict[str, Tensor]:
+        """`after_step` is called as often as in an epoch, for a pass that is a stage's whole work."""
+        frozen, splits = frozen_copy(encoder), tuple(split for split in splits if split in self.splits)
+        steps, total = (
+            len(self.labels) // self.settings.batch_size,
+            sum(len(self._positions[split]) for split in splits),
+        )
+        done = 0
+
+        def batches(split: str) -> Iterator[Tensor]:
+            nonlocal done
+            for images in self._images(split):
+                yield images
+                before, done = done, done + len(images)
+                for _ in range(before * steps // total, done * steps // total):
+                    if after_step:
+                        after_step()
+
+        return {split: extract(frozen, batches(split)) for split in splits}
 
     def _teacher(self, result: StageResult) -> nn.Sequential:
         with torch.random.fork_rng(devices=[]):
@@ -244,7 +262,7 @@ class Engine:
                 elif parent and stage.body and isinstance(network.backbone, Mirrored) and not stage.shift_batchnorm:
                     features = parent.tensors("features") | self._features(encoder, HELD_OUT)
                 else:
-                    features = self._features(encoder, SPLITS)
+                    features = self._features(encoder, SPLITS, after_step if stage == FEATURES else None)
                 if stage.shift_batchnorm and stage.head and isinstance(network.head, Head) and "train" in features:
                     network.head.cpu().fit(features["train"].float(), self.labels.cpu())  # The parent's are stale.
                     network.head.to(self.device)
