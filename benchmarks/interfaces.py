@@ -48,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=Path)
     parser.add_argument("data")
+    parser.add_argument("features", nargs="*", help="those to time, if not all")
     given, shell, rows = parser.parse_args(), CaptureShell(), {}
     names = {"study": str(given.study.resolve()), "data": given.data, "out": "out"}
     run = partial(subprocess.run, check=True, capture_output=True)
@@ -58,7 +59,8 @@ def main() -> None:
             raise RuntimeError(code) from shell.exc
 
     cell("import ltmed; ltmed.compare")
-    for feature, (python, command) in FEATURES.items():
+    for feature in given.features or FEATURES:
+        python, command = FEATURES[feature]
         code = python.format(**names)
         rows[feature] = {"notebook": seconds(partial(cell, code))}
         rows[feature]["script"] = seconds(partial(run, [sys.executable, "-c", f"import ltmed; {code}"]))

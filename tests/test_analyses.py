@@ -1,6 +1,8 @@
 """A study's comparison, analyses, exports and explorers."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -85,6 +87,12 @@ def test_the_export_has_every_format_and_keeps_names_as_text(data):
 def test_a_class_may_share_its_name_with_a_tables_index():
     table = pd.DataFrame({"method": [50.0]}, pd.Index(["erm"], name="method"))
     assert ltmed.save_table(table, "scores.csv").read_text().split() == ["(method),method", "erm,50.0"]
+
+
+def test_a_study_is_analysed_without_torch(study):
+    calls = "study.verdict, study.shift(), study.calibration(), study.evaluation(), study.checkpoints(), repr(study)"
+    code = f"import sys, ltmed; study = ltmed.load_study(sys.argv[1]); {calls}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, study.folder], check=True)
 
 
 def test_a_slider_redraws_and_agrees_with_the_method(study):

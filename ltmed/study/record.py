@@ -9,14 +9,13 @@ __all__ = ['Study', 'load_study', 'rank_studies']
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ..data.dataset import ImageData
 from ..data.longtail import GROUP_NAMES, by_frequency
-from ..deploy.model import Model
 from ..errors import LtmedError, look_up
 from ..evaluate.calibration import Calibration, fit_calibration
 from ..evaluate.cohort import Evaluation
@@ -26,12 +25,14 @@ from ..evaluate.intervals import Sample
 from ..evaluate.metrics import SCORES, group_scores
 from ..evaluate.probabilities import chances, expected_calibration_error
 from ..evaluate.shift import shift_table
-from ..models.network import holds_images
-from .models import build_model, stored_features
 from .runs import Outcome, Record, Runs
-from ..train.result import StageResult
 
 # %% ../../nbs/api/study/record.ipynb #17e8637c
+# Whatever needs torch is imported where it is used. That takes seconds, and most analyses do without it.
+if TYPE_CHECKING:
+    from ltmed.deploy.model import Model
+
+# %% ../../nbs/api/study/record.ipynb #0a5b7f1d
 class Study(Runs):
     """A study's runs and their analyses. It shows its report in Jupyter, and its ranking in a terminal."""
 
@@ -119,6 +120,7 @@ class Study(Runs):
     ) -> pd.DataFrame:
         """Each class's validation recall with fewer of its images. The default is the 20 rarest classes."""
         from ltmed.evaluate.collection import learning_curves
+        from ltmed.study.models import stored_features
 
         self.require_single_label("A learning curve")
         run, labels = self.pick(method, seed), {name: label for label, name in enumerate(self.classes)}
@@ -181,6 +183,9 @@ class Study(Runs):
     @cached_property
     def exported(self) -> str | None:
         """The method in `model/`: the best on validation whose model holds nothing of single images."""
+        from ltmed.models.network import holds_images
+        from ltmed.train.result import StageResult
+
         candidates = [self.winner, *self.finished_methods]
         stages = ((name, StageResult(self.stage_folder(name, self.seeds(name)[0]))) for name in candidates)
         return next((method for method, stage in stages if not holds_images(stage.facts["heads"])), None)
@@ -195,8 +200,10 @@ class Study(Runs):
             f'{self.winner} stores features of each training image. {saved} Ask for it by study.model("{self.winner}").'
         )
 
-    def model(self, method: str | None = None, seed: int | None = None) -> Model:
+    def model(self, method: str | None = None, seed: int | None = None) -> "Model":
         """A run's model: by default that in `model/`, with its best seed on validation."""
+        from ltmed.study.models import build_model
+
         if not (method := method or self.exported):
             raise LtmedError(self.export_note)
         return build_model(self, *self.pick(method, seed))
