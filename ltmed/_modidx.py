@@ -1391,6 +1391,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'ltmed.options._duration': ('api/options.html#_duration', 'ltmed/options.py'),
                                'ltmed.options._names': ('api/options.html#_names', 'ltmed/options.py'),
                                'ltmed.options._number': ('api/options.html#_number', 'ltmed/options.py'),
+                               'ltmed.options._settings_lines': ('api/options.html#_settings_lines', 'ltmed/options.py'),
                                'ltmed.options._switch': ('api/options.html#_switch', 'ltmed/options.py'),
                                'ltmed.options._text': ('api/options.html#_text', 'ltmed/options.py'),
                                'ltmed.options.data_options': ('api/options.html#data_options', 'ltmed/options.py'),

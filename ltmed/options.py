@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +168,16 @@ def laid_over(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, An
     return {name: value for name, value in under.items() if name not in replaced} | dict(over)
 
 
+def _settings_lines(text: str) -> list[str]:
+    """Indented only where a list goes on, because configparser would take an indented option for a continuation."""
+    lines = [line.strip() for line in text.splitlines()]
+    for number, (above, line) in enumerate(pairwise(lines), 1):
+        is_option = re.split(r"\s*[=:]", line)[0].lower().replace("-", "_") in OPTIONS
+        if above.endswith(",") and not (is_option or line.startswith("[") or re.search(r"(^|\s)[#;]", above)):
+            lines[number] = f" {line}"
+    return lines
+
+
 def read_config(path: str | Path | None = None, section: str | None = None) -> dict[str, Any]:
     """The options that a settings file sets."""
     file = Path(path or "settings.ini").expanduser()
@@ -175,8 +186,7 @@ def read_config(path: str | Path | None = None, section: str | None = None) -> d
     # Other tools keep a settings.ini too, and their [DEFAULT] section is not meant for us.
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
     try:
-        # An indented option would otherwise continue the value above it.
-        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()]
+        lines = _settings_lines(file.read_text(encoding="utf-8-sig"))
         titles = [line.lower() for line in lines if line.startswith("[")]
         if titles and not (path or section or any("ltmed" in title for title in titles)):
             return {}

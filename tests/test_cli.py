@@ -103,6 +103,13 @@ def test_settings_as_people_type_them(text):
     assert read_config() == {"batch_size": 8, "out": "100%"}
 
 
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_list_in_the_settings_goes_on_after_a_comma(indent):
+    lines = ["methods = erm,", "crt,", "mine=gcl:mixing=none,", "seeds = 2  # or 3,", "epochs = 4"]
+    Path("settings.ini").write_text("[ltmed]\n" + "\n".join(indent + line for line in lines))
+    assert read_config() == {"methods": ["erm", "crt", "mine=gcl:mixing=none"], "seeds": 2, "epochs": 4}
+
+
 def test_the_repositorys_settings_show_each_option_and_set_none():
     file = REPOSITORY / "settings.ini"
     assert set(re.findall(r"^# (\w+) =", file.read_text(), re.MULTILINE)) == set(OPTIONS)

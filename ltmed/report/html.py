@@ -66,9 +66,10 @@ def _cell(value: Any, column: str) -> str:
         return str(value)
     if np.isnan(value):
         return "–"
-    if "p" in column.split("_"):
+    # Whole names, because classes and methods head columns too.
+    if column in ("p_worse", "p_differs", "p_erm", "tail_p_erm"):
         return "< 0.001" if value < 0.001 else f"{value:.3f}"
-    return f"{value:.2f}" if column.endswith(("_norm", "value")) else f"{value:.1f}"
+    return f"{value:.2f}" if column in ("head_norm", "medium_norm", "tail_norm", "value") else f"{value:.1f}"
 
 
 def as_text(table: pd.DataFrame) -> pd.DataFrame:

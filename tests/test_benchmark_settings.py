@@ -1,0 +1,31 @@
+"""The benchmark's settings files, which take too long to run."""
+
+import re
+
+import pytest
+from conftest import REPOSITORY
+
+from ltmed.data.catalogue import CATALOGUE, SIZED
+from ltmed.methods.registry import select_methods
+from ltmed.options import read_config
+from ltmed.targets import SINGLE_LABEL
+
+
+def sections(name):
+    file = REPOSITORY / "benchmarks" / name
+    titles = re.findall(r"^\[(.*)\]", file.read_text(), re.MULTILINE)
+    return {title: read_config(file, title) for title in titles if title != "ltmed"}
+
+
+@pytest.mark.parametrize("name", ["studies.ini", "monica.ini"])
+def test_every_section_names_known_data_and_methods(name):
+    for options in sections(name).values():
+        assert options["data"] in CATALOGUE | SIZED or "labels" in options
+        assert len(select_methods(options["methods"])) >= len(options["methods"])
+
+
+def test_the_studies_of_blood_cover_every_method():
+    studies = sections("studies.ini")
+    methods = [method for name in ("blood", "blood-single", "blood-costly") for method in studies[name]["methods"]]
+    covered, every = ({recipe.id for recipe in select_methods(names, SINGLE_LABEL)} for names in (methods, ["all"]))
+    assert covered >= every
