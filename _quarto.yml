@@ -1,11 +1,15 @@
 project:
   type: website
 
+filters: [links.lua]
+
 format:
   html:
     theme: cosmo
     toc: true
-    code-overflow: wrap
+    css: site.css
+    grid:
+      body-width: 900px
     html-math-method: mathml
 
 website:
