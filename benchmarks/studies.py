@@ -17,6 +17,13 @@ from ltmed.targets import SINGLE_LABEL
 _INTERVALS = ["seeds", "low", "high", "tied_with_best", "over_erm", "over_erm_low", "over_erm_high", "p_erm"]
 
 
+def section_names(config: Path) -> list[str]:
+    """The studies in a settings file. `[ltmed]` holds what they share."""
+    file = configparser.ConfigParser()
+    file.read_string(config.read_text())
+    return [name for name in file.sections() if name != "ltmed"]
+
+
 def study_tables(study: Study) -> dict[str, pd.DataFrame]:
     """A row for each run, for each method, and for the study. Calibration and shift use a method's best seed."""
     names = study.finished_methods
@@ -56,9 +63,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the studies")
     parser.add_argument("--tables", type=Path, help="the folder for the tables (default: --out)")
     parser.add_argument("--hardware", default="", help="a description, for the table of settings")
-    given, file, failed = parser.parse_args(), configparser.ConfigParser(), []
-    file.read_string(Path(given.config).read_text())
-    for name in given.sections or [name for name in file.sections() if name != "ltmed"]:
+    given, failed = parser.parse_args(), []
+    for name in given.sections or section_names(Path(given.config)):
         command = ["compare", "--config", given.config, "--section", name, "--out", str(given.out / name)]
         if subprocess.run([Path(sys.executable).with_name("ltmed"), *command]).returncode:
             failed.append(name)

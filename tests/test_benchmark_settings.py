@@ -1,10 +1,9 @@
 """The benchmark's settings files, which take too long to run."""
 
-import re
-
 import pytest
 from conftest import REPOSITORY
 
+from benchmarks.studies import section_names
 from ltmed.data.catalogue import CATALOGUE, SIZED
 from ltmed.methods.registry import select_methods
 from ltmed.options import read_config
@@ -13,8 +12,7 @@ from ltmed.targets import SINGLE_LABEL
 
 def sections(name):
     file = REPOSITORY / "benchmarks" / name
-    titles = re.findall(r"^\[(.*)\]", file.read_text(), re.MULTILINE)
-    return {title: read_config(file, title) for title in titles if title != "ltmed"}
+    return {title: read_config(file, title) for title in section_names(file)}
 
 
 @pytest.mark.parametrize("name", ["studies.ini", "monica.ini"])
