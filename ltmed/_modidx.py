@@ -1957,6 +1957,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'ltmed.schemes.rsg.RareSampleGenerator.setup': ( 'api/schemes/rsg.html#raresamplegenerator.setup',
                                                                                     'ltmed/schemes/rsg.py')},
             'ltmed.schemes.sade': { 'ltmed.schemes.sade.Aggregation': ('api/schemes/sade.html#aggregation', 'ltmed/schemes/sade.py'),
+                                    'ltmed.schemes.sade.Aggregation.__init__': ( 'api/schemes/sade.html#aggregation.__init__',
+                                                                                 'ltmed/schemes/sade.py'),
                                     'ltmed.schemes.sade.Aggregation.forward': ( 'api/schemes/sade.html#aggregation.forward',
                                                                                 'ltmed/schemes/sade.py'),
                                     'ltmed.schemes.sade.Aggregation.setup': ( 'api/schemes/sade.html#aggregation.setup',

@@ -273,6 +273,16 @@ def the_experts_lean_ever_more_to_the_tail(run):
     assert ((each[..., RAREST] - each[..., COMMONEST]).mean(1).diff() > 1).all()
 
 
+@claim("sade_aggregated")
+def the_votes_follow_the_pool(run):
+    scheme = run.scheme("aggregation")
+    with setting(scheme.head, votes=torch.nn.Parameter(torch.zeros(3))):
+        for label, expert in {COMMONEST: 0, RAREST: 2}.items():
+            with setting(scheme, unlabelled=(scheme.context.labels == label).nonzero()[:, 0]):
+                torch.manual_seed(0)
+                assert torch.autograd.grad(scheme(torch.arange(512)), scheme.head.votes)[0].argmin() == expert
+
+
 @claim("pt_bagging")
 def each_member_sees_its_own_bag(run):
     scheme = run.scheme("bagging")

@@ -48,6 +48,10 @@ class Aggregation(TwoViews):
 
     needs_unlabelled, takes_sampler = True, False
 
+    def __init__(self, zoom: float = 1.1, jitter: float = 0.1, hue: float = 0.0) -> None:
+        # The frozen experts never saw strong views. On those they guess, and their agreement is chance.
+        super().__init__(zoom, jitter, hue)
+
     def setup(self) -> None:
         """It needs no projector."""
 
