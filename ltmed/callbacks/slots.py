@@ -173,7 +173,7 @@ class UseLoss(SlotCallback):
         if self._optimizer:
             for parameter, gradient in zip(self._own, self._gradients, strict=True):
                 parameter.grad = gradient
-            self._optimizer.param_groups[0]["lr"] = max(group["lr"] for group in self.learn.opt.hypers)
+            self._optimizer.param_groups[0]["lr"] = max(group["lr"] for group in self.learn.opt.param_groups)
             self._optimizer.step()
 
 

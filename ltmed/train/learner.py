@@ -19,7 +19,6 @@ from fastai.callback.core import (
     TrainEvalCallback,
 )
 from fastai.learner import Learner
-from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
 
 from ..callbacks.base import slot_callbacks, stage_objective
@@ -48,8 +47,8 @@ class _Step(Callback):
 
     def before_step(self) -> None:
         learn = self.learn
-        follow_schedule(learn.opt.opt, self.course, learn.train_iter, learn.n_epoch * learn.n_iter)
-        self.loss_scaler.step(learn.opt.opt)
+        follow_schedule(learn.opt, self.course, learn.train_iter, learn.n_epoch * learn.n_iter)
+        self.loss_scaler.step(learn.opt)
         self.loss_scaler.update()
         raise CancelStepException
 
@@ -106,7 +105,7 @@ class _TrainingLearner(Learner):
         for callback in slot_callbacks(self):
             callback.prepare()
         carried = SimpleNamespace(class_scores=[])
-        parts, fixed = (self.model, list(self.cbs), self.opt.opt, carried), (Learner, BatchLoader, Part)
+        parts, fixed = (self.model, list(self.cbs), self.opt, carried), (Learner, BatchLoader, Part)
         first = self.snapshots.resume(*parts, fixed=fixed) if self.snapshots else 0
         self.train_iter, self.class_scores = first * len(self.dls.train), carried.class_scores
         for self.epoch in range(first, self.n_epoch):  # noqa: B020
@@ -148,7 +147,7 @@ def train_stage(
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     ]
-    learn.opt = OptimWrapper(opt=make_optimizer(settings.optimizer, rates, settings.weight_decay))
+    learn.opt = make_optimizer(settings.optimizer, rates, settings.weight_decay)
     try:
         learn.fit(stage.epoch_count(settings.epochs))
     except LtmedError as error:
