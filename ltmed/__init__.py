@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../nbs/api/package.ipynb #082f85c5
-import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +34,6 @@ if TYPE_CHECKING:
     from ltmed.workflow import fit as fit
 
 # %% ../nbs/api/package.ipynb #cf9286db
-# Importing fastai raises this on recent torch, and our users can do nothing about it.
-warnings.filterwarnings("ignore", message="`torch.jit.script` is deprecated")
-
 _HOMES = {
     "LtmedError": "errors",
     "Part": "recipe",

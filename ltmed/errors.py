@@ -8,12 +8,8 @@ __all__ = ['LtmedError', 'TrainingDiverged', 'some', 'unknown', 'look_up']
 # %% ../nbs/api/errors.ipynb #29f087f5
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import TypeVar
 
 # %% ../nbs/api/errors.ipynb #2ec75af8
-_Value = TypeVar("_Value")
-
-
 class LtmedError(Exception):
     """Something that the user can put right. The command line prints it and exits with 2."""
 
@@ -36,7 +32,7 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> LtmedError:
     return LtmedError(f"Unknown {kind} {name!r}. Did you mean {nearest!r}?{listing}")
 
 
-def look_up(kind: str, name: str, table: Mapping[str, _Value]) -> _Value:
+def look_up[Value](kind: str, name: str, table: Mapping[str, Value]) -> Value:
     """`table[name]`, or the error that `unknown` makes."""
     if name not in table:
         raise unknown(kind, name, table)

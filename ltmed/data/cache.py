@@ -18,7 +18,7 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -29,11 +29,7 @@ from .images import SMALLEST_DRAFT, UnreadableImage, open_picture, scale_to
 from ..errors import LtmedError
 
 # %% ../../nbs/api/data/cache.ipynb #0ad77521
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-
-def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
+def in_threads[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map` on all cores, since decoders release the interpreter lock. Slices keep an interrupt prompt."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(items), 256):

@@ -163,6 +163,12 @@ class ImageData:
         """Images per class in a split."""
         return count_classes(self.labels(split), len(self.classes))
 
+    def prevalence(self) -> np.ndarray:
+        """Each class's fraction of the training and validation images, before any cut to a ratio."""
+        rows = [*self.table.index[self.table["split"] != "test"], *self.leftover]
+        labels = self.source.labels[rows]
+        return count_classes(labels, len(self.classes)) / (labels >= 0).sum(0)
+
     def summary(self) -> pd.DataFrame:
         """Each class's group and counts, from the commonest to the rarest."""
         columns = {"group": np.array(GROUP_NAMES)[self.groups]} | {split: self.counts(split) for split in SPLITS}

@@ -6,6 +6,7 @@
 __all__ = ['SPLITS', 'SPLIT_SPELLINGS', 'SHARES', 'split_named', 'split_in_name', 'link_groups', 'assign_splits']
 
 # %% ../../nbs/api/data/splits.ipynb #8728ee7a
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +31,7 @@ SPLIT_SPELLINGS = {
     "testing": "test",
 }
 # In the order in which a small class fills them: a rare class must train, and is then better measured than tuned on.
-SHARES = {"train": 0.7, "test": 0.2, "val": 0.1}
+SHARES = {"train": 7, "test": 2, "val": 1}
 
 
 def split_named(word: str) -> str:
@@ -66,27 +67,29 @@ def _contents(labels: np.ndarray, groups: np.ndarray) -> list[list[tuple[int, in
     return contents
 
 
-def _neediest(content: list[tuple[int, int]], filled: list[list[int]], wanted: list[list[float]]) -> int:
+def _neediest(content: list[tuple[int, int]], filled: list[list[int]], counts: list[int], shares: list[int]) -> int:
     (label, size), *others = content
     if size == 1 and not others:  # Single images even out what is left.
-        gaps = [goal - reached for goal, reached in zip(wanted[label], filled[label], strict=True)]
+        gaps = [counts[label] * share - sum(shares) * filled[label][side] for side, share in enumerate(shares)]
         return filled[label].index(0) if 0 in filled[label] else gaps.index(max(gaps))
-    # By absolute gaps, every large group would train, and only patients with one image would be tested.
+    # By absolute gaps, every large group would train, and only patients with one image would be tested. So take how
+    # full a split is with half of the group in it, and weigh each class by the part of it that the group holds.
+    denominator = math.lcm(*(counts[label] ** 2 for label, _ in content)) * math.lcm(*shares)
     fullness = [
         sum(
-            size / sum(wanted[label]) * (filled[label][side] + size / 2) / wanted[label][side]
+            size * (2 * filled[label][side] + size) * denominator // (counts[label] ** 2 * share)
             for label, size in content
         )
-        for side in range(len(wanted[label]))
+        for side, share in enumerate(shares)
     ]
     return fullness.index(min(fullness))
 
 
-def assign_splits(labels: np.ndarray, groups: np.ndarray, shares: Mapping[Any, float] = SHARES) -> np.ndarray:
+def assign_splits(labels: np.ndarray, groups: np.ndarray, shares: Mapping[Any, int] = SHARES) -> np.ndarray:
     """The name of each image's split. The result depends on the data alone, not on a run's seed."""
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     counts, contents = np.bincount(memberships(labels)[1]), _contents(labels, groups)
-    wanted = (np.outer(counts, list(shares.values())) / sum(shares.values())).tolist()
+    class_sizes, weights = counts.tolist(), list(shares.values())  # Python's integers do not overflow.
     filled = [[0] * len(shares) for _ in counts]
     groups_left = np.bincount([label for content in contents for label, _ in content]).tolist()
     shuffled = np.random.default_rng(0).permutation(len(contents))
@@ -95,7 +98,7 @@ def assign_splits(labels: np.ndarray, groups: np.ndarray, shares: Mapping[Any, f
     for group in shuffled[np.lexsort([-sizes[shuffled], rarity[shuffled]])].tolist():
         content = contents[group]
         urgent = [filled[label].index(0) for label, _ in content if groups_left[label] <= filled[label].count(0)]
-        sides[group] = side = min(urgent) if urgent else _neediest(content, filled, wanted)
+        sides[group] = side = min(urgent) if urgent else _neediest(content, filled, class_sizes, weights)
         for label, size in content:
             filled[label][side] += size
             groups_left[label] -= 1

@@ -53,6 +53,7 @@ def _describe_data(parts: Sequence[ImageData]) -> dict[str, Any]:
         "groups": data.groups.tolist(),
         "counts": {"train": data.counts().tolist()} | counts,
         "training_prevalence": (data.counts() / (as_findings(data.labels("train"), 1) >= 0).sum(0)).tolist(),
+        "prevalence": data.prevalence().tolist(),
         "seen": seen_table(data.table[data.table["split"] != "test"]),
         "seen_in_test": seen_table(data.table[data.table["split"] == "test"]),
         "notes": [note for note in data.remarks(0) if not is_folded or all(note in part.remarks(0) for part in parts)],

@@ -9,7 +9,7 @@ __all__ = ['process_count', 'is_main', 'join_processes', 'wait_for_all', 'on_mai
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -22,9 +22,6 @@ from ..models.branches import Branches
 from ..models.network import Encoder
 
 # %% ../../nbs/api/train/processes.ipynb #bbae9e59
-_Result = TypeVar("_Result")
-
-
 def process_count() -> int:
     """How many processes train this run."""
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
@@ -56,7 +53,7 @@ def wait_for_all() -> None:
         distributed.barrier()
 
 
-def on_main(action: Callable[[], _Result]) -> _Result:
+def on_main[Result](action: Callable[[], Result]) -> Result:
     """Do something in the first process alone. The others wait, and get its result or its error."""
     if process_count() == 1:
         return action()

@@ -110,7 +110,7 @@ def read_chexpert(request: Request) -> Source:
     )
     findings, uncertain = list(train.loc[:, "No Finding":"Support Devices"]), request.uncertain or "absent"
     labels = read_flags(train[findings], uncertain, "absent").values
-    splits = assign_splits(labels, link_groups(subjects_in_paths(train["Path"])), {"train": 0.8, "val": 0.2})
+    splits = assign_splits(labels, link_groups(subjects_in_paths(train["Path"])), {"train": 4, "val": 1})
     table = pd.concat([train.assign(split=splits), test.assign(split="test")])
     options = TableOptions("Path", findings, "none", "split", MULTI_LABEL, uncertain, "absent")
     return published_source(

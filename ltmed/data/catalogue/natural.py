@@ -6,6 +6,7 @@
 __all__ = ['CIFAR_SITE', 'CIFAR', 'LISTS', 'read_cifar', 'read_lists']
 
 # %% ../../../nbs/api/data/catalogue/natural.ipynb #d623dcc9
+import math
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from ltmed.data.catalogue.published import (
 )
 from ..dataset import Protocol, Source, array_source
 from ..limits import check_limit
+from ..longtail import exponential_quotas
 from ..tables.matching import FileIndex
 from ..tables.reader import TableOptions
 from ...errors import LtmedError
@@ -72,7 +74,7 @@ def read_cifar(classes: int, request: Request) -> Source:
     labels, tested = records[:, label_bytes - 1].astype(np.int64), len(test) // records.shape[1]
     splits = np.array([""] * (len(labels) - tested) + ["test"] * tested, dtype=object)
     largest, order = (len(labels) - tested) // classes, np.random.default_rng(0).permutation(len(labels) - tested)
-    quotas = np.floor(largest * (1 / ratio) ** (np.arange(classes) / (classes - 1)) + 1e-9).astype(int).clip(min=1)
+    quotas = exponential_quotas(largest, classes, ratio, math.floor)
     for label, quota in enumerate(quotas):
         rows = order[labels[order] == label]
         splits[rows[:quota]], splits[rows[quota:][: max(10, largest // 100)]] = "train", "val"
