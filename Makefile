@@ -1,7 +1,12 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A deprecated call fails a notebook, as it fails a test, unless one of these modules makes it.
+STRICT := error::DeprecationWarning,error::FutureWarning,ignore:::fastcore.xtras,ignore:::fastai.tabular.core,ignore:::fastai.learner
+IS_THAT_VERSION := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 
-.PHONY: demo test export docs
+.PHONY: demo test export docs constraints
 
 demo: .venv/.runtime
 	$(BIN)/ltmed compare phantom --methods core --seeds 1
@@ -12,7 +17,7 @@ test: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python tests/check_export.py
-	LTMED_CACHE=off OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	LTMED_CACHE=off OMP_NUM_THREADS=1 PYTHONWARNINGS=$(STRICT) $(BIN)/nbdev-test --n-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Starts from nothing, because nbdev leaves the module of a renamed notebook behind.
@@ -27,13 +32,29 @@ docs: .venv/.development
 	$(BIN)/nbdev-docs
 	$(BIN)/python tests/check_links.py _docs
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# Records the newest versions that pyproject.toml allows. A label such as +cpu would tie them to one package index.
+constraints:
+	rm -f .venv/pyvenv.cfg
+	$(MAKE) .venv/.development INSTALL='$(BIN)/python -m pip install --quiet'
+	$(BIN)/python -m pip list --format freeze --exclude ltmed --exclude pip > .venv/versions.txt
+	{ echo '# The versions that the tests pass with. `make constraints` writes this file.'; \
+	  sed 's/+.*//' .venv/versions.txt; } > constraints.txt
 
-.venv/.runtime: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+# An environment of another Python is built again.
+ifneq ($(shell $(BIN)/python $(IS_THAT_VERSION) && echo yes),yes)
+.PHONY: .venv/pyvenv.cfg
+endif
+.venv/pyvenv.cfg:
+	@$(PYTHON) $(IS_THAT_VERSION) || { \
+	  echo "ltmed needs Python $(VERSION), and '$(PYTHON)' is missing or another version."; \
+	  echo "Get it with 'uv python install $(VERSION)', with 'pyenv install $(VERSION)' or from python.org."; \
+	  echo "If it has another name, run make with PYTHON=/path/to/python."; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
+.venv/.runtime: pyproject.toml constraints.txt .venv/pyvenv.cfg
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+.venv/.development: pyproject.toml constraints.txt .venv/pyvenv.cfg
+	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.runtime

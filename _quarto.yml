@@ -162,6 +162,7 @@ website:
           - api/targets.ipynb
           - api/errors.ipynb
           - api/files.ipynb
+          - api/start_method.ipynb
           - api/toy.ipynb
           - api/toy_images.ipynb
           - api/package.ipynb

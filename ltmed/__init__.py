@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from ltmed.workflow import fit as fit
 
 # %% ../nbs/api/package.ipynb #cf9286db
+__version__ = "0.1.0"  # Not read from the installed package, so that a plain checkout runs.
+
 _HOMES = {
     "LtmedError": "errors",
     "Part": "recipe",
@@ -60,8 +62,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("ltmed")
     if name not in _HOMES:
         raise AttributeError(f"module 'ltmed' has no attribute {name!r}")
     return getattr(import_module(f"ltmed.{_HOMES[name]}"), name)

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'atomic', 'discard', 'write_text', 'write_json', 'claim_output', 'read_json', 'read_versioned', 'csv_text',
-           'markdown_text', 'markdown_table']
+           'read_text_table', 'as_read_back', 'markdown_text', 'markdown_table']
 
 # %% ../nbs/api/files.ipynb #96548c3b
+import io
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,17 @@ def csv_text(table: pd.DataFrame, header: bool = True) -> str:
     return guarded.rename(columns=_as_text).to_csv(index=False, header=header, lineterminator="\n")
 
 # %% ../nbs/api/files.ipynb #05c2302a
+def read_text_table(file: Path | io.BytesIO) -> pd.DataFrame:
+    """A CSV file that ltmed wrote, with every cell as text."""
+    return pd.read_csv(file, dtype=str, keep_default_na=False, skip_blank_lines=False)
+
+
+def as_read_back(names: Iterable[str]) -> pd.Series:
+    """`names` as they stand in such a file."""
+    written = csv_text(pd.DataFrame({"name": list(names)}, dtype=object))
+    return read_text_table(io.BytesIO(written.encode(errors="backslashreplace")))["name"]
+
+
 def markdown_text(text: object) -> str:
     """`text` on one line, with no character that Markdown would act on."""
     return re.sub(r"([\\`*_\[\]<>|$&#~!])", r"\\\1", " ".join(str(text).split()))

@@ -60,6 +60,13 @@ def _text(name: str, value: Any) -> str:
     return str(value)
 
 
+def _pattern(name: str, value: Any) -> str:
+    try:
+        return re.compile(_text(name, value)).pattern
+    except re.error as error:
+        raise LtmedError(f"Option {name} must be a regular expression, and {value!r} is none: {error}.") from error
+
+
 def _backbone(name: str, value: Any) -> str:
     folder = Path(text := _text(name, value)).expanduser()
     return str(folder.resolve()) if (folder / "config.json").is_file() else text
@@ -97,6 +104,8 @@ DATA_OPTIONS = {
     "image_column": Option(_text, "the column that names the images"),
     "label_column": Option(_columns, "the column of labels, or a column per class separated by commas"),
     "group_column": Option(_columns, "the columns of patient or lesion ids, or none"),
+    "group_pattern": Option(_pattern, "a regular expression that finds the patient's id in an image's path"),
+    "class_level": Option(_number(int, 1, 20), "which level of folders names the classes: 1 is the top one"),
     "split_column": Option(_text, "the column that says train, val or test, or none"),
     "task": Option(_choice("single-label", "multi-label"), "single-label or multi-label, if the table leaves it open"),
     "uncertain": Option(_choice("unknown", "absent", "present"), "what -1 means: unknown, absent or present"),

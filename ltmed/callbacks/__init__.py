@@ -7,10 +7,13 @@ __all__ = ['Augment', 'DecoupledRetrain', 'DeferredReweight', 'GCL', 'LossFunc',
            'RunRecipe', 'SAM', 'UseLoss', 'UseStep']
 
 # %% ../../nbs/api/callbacks/package.ipynb #082f85c5
-from .methods import GCL, DecoupledRetrain, MiSLAS, RunRecipe
-from .slots import Augment, DeferredReweight, Mix, Mixup, Remix, Resample, UseLoss
-from .stepping import SAM, UseStep
-from ..losses.loss_func import LossFunc
+from ..start_method import start_method_kept
+
+with start_method_kept():
+    from ltmed.callbacks.methods import GCL, DecoupledRetrain, MiSLAS, RunRecipe
+    from ltmed.callbacks.slots import Augment, DeferredReweight, Mix, Mixup, Remix, Resample, UseLoss
+    from ltmed.callbacks.stepping import SAM, UseStep
+    from ltmed.losses.loss_func import LossFunc
 
 # %% ../../nbs/api/callbacks/package.ipynb #1982869f
 _all_ = [

@@ -9,11 +9,11 @@ __all__ = ['stage_callbacks', 'RunRecipe', 'DecoupledRetrain', 'MiSLAS', 'GCL']
 import warnings
 
 import torch
-from fastai.learner import Learner
 from torch import Tensor
 
 from .base import SlotCallback, training_labels
 from .frozen import TrainHead
+from .live_optimizer import swap_head
 from .slots import Augment, DeferredReweight, Mix, Resample, UseLoss
 from .stepping import UseStep
 from ..errors import LtmedError
@@ -50,15 +50,6 @@ def stage_callbacks(
 _BATCH_EVENTS = ("before_batch", "before_backward", "after_backward", "before_step", "after_batch")
 
 
-def _rebuild_optimizer(learn: Learner) -> None:
-    """fastai builds the optimiser before a fit's callbacks run. `save` and `export` need it to match the model."""
-    old = learn.opt
-    learn.create_opt()
-    for name in old.hypers[0]:
-        learn.opt.set_hyper(name, [group[name] for group in old.hypers])
-    learn.opt.frozen_idx = old.frozen_idx
-
-
 class RunRecipe(SlotCallback):
     """Run a recipe of one or two stages. The second gets the last `head_epochs`: by default a fifth, or one."""
 
@@ -77,14 +68,13 @@ class RunRecipe(SlotCallback):
         name, previous = find_head(model)
         if head.factory() is type(previous) and not isinstance(previous, CosineHead):  # From an earlier fit.
             return
-        before = set(model.parameters())
+        before = list(previous.parameters())
         model.set_submodule(name, built := head.build(previous=previous))
         if isinstance(built, Head):
             labels = training_labels(self.learn)
             check_task(built, labels)
             built.count(torch.from_numpy(count_classes(labels.numpy(), len(built.rows()))))
-        if set(model.parameters()) != before:
-            _rebuild_optimizer(self.learn)
+        swap_head(self.learn, before, built)
 
     def before_fit(self) -> None:
         """Give `lr_find` the head before it saves the weights that it will restore."""

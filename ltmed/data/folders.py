@@ -6,19 +6,24 @@
 __all__ = ['read_folder']
 
 # %% ../../nbs/api/data/folders.ipynb #23b3f95a
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from .dataset import Problem, Source, left_out
 from .images import FORMATS, VOLUME_SUFFIXES, is_image
+from .levels import check_top_folders, patient_folders
+from .masks import find_masks
 from .splits import split_in_name, split_named
-from .walk import files_below, visible_entries
+from .walk import files_below, nested_copies, visible_entries
 from ..errors import LtmedError, some
 
 # %% ../../nbs/api/data/folders.ipynb #d6f6355e
-def _split_folders(root: Path) -> dict[str, str]:
-    splits = {f"{entry.name}/": split_in_name(entry.name) for entry in visible_entries(root) if entry.is_dir()}
+def _split_folders(root: Path, ignored: set[str]) -> dict[str, str]:
+    names = [entry.name for entry in visible_entries(root) if entry.is_dir() and entry.name not in ignored]
+    splits = {f"{name}/": split_in_name(name) for name in names}
     # A class may have such a word in its name, but then no other folder is a split.
     if "train" not in splits.values() or (
         len(splits) > 1 and sum(map(bool, splits.values())) == 1 and not any(split_named(name[:-1]) for name in splits)
@@ -36,32 +41,61 @@ def _nothing_found(root: Path, skipped: list[str]) -> LtmedError:
         return LtmedError(f"{some(volumes)} are volumes, and ltmed classifies single 2D images. Export their slices.")
     return LtmedError(f"{root} needs a subfolder per class, holding {FORMATS} images, or a table given by --labels.")
 
+# %% ../../nbs/api/data/folders.ipynb #34379015
+def _listing(names: list[str], bases: dict[str, str]) -> pd.DataFrame:
+    """Each file's `split`, and its other `folders`."""
+    rows = []
+    for name in names:
+        top, *below = folders = name.split("/")[:-1] or [""]
+        if split := bases.get(f"{top}/"):
+            folders = below
+        elif split := split_named(below[0] if below else ""):
+            folders = [top, *below[1:]]
+        rows.append((name, split, list(filter(None, folders))))
+    return pd.DataFrame(rows, columns=["image", "split", "folders"], dtype=object)
 
-def read_folder(root: Path, find_subjects: bool = True) -> Source:
-    """The image files under `root`, labelled by their folders."""
-    root, bases = root.resolve(), _split_folders(root)
-    classes = sorted({entry.name for base in bases for entry in visible_entries(root / base) if entry.is_dir()})
-    label_of = {name: label for label, name in enumerate(classes)}
-    rows, skipped = [], []
-    for base, split in bases.items():
-        for name in files_below(root / base):
-            label, *below = name.split("/")
-            if not below or not is_image(f"{root}/{base}{name}"):
-                skipped.append(base + name)
-                continue
-            inner_split = "" if split else split_named(below[0])
-            below = below[1:] if inner_split else below
-            rows.append((base + name, label_of[label], split or inner_split, below[0] if len(below) > 1 else None))
-    if not rows:
+
+def _with_patients(source: Source, patients: pd.Series) -> Source:
+    if not patients.count():
+        return source
+    note = (
+        f"{patients.nunique():,} subfolders are taken for patients or cases. If they are not, pass --group-column none."
+    )
+    return replace(
+        source,
+        table=source.table.assign(subject=patients),
+        grouped_by=["the subfolders"],
+        problems=[*source.problems, Problem(note, images=patients.dropna().unique().tolist())],
+    )
+
+
+def read_folder(root: Path, find_subjects: bool = True, class_level: int | None = None) -> Source:
+    """The image files under `root`, labelled by their folders at `class_level`, by default the top ones."""
+    root, column = root.resolve(), (class_level or 1) - 1
+    files = list(files_below(root))
+    if files and all(name.startswith(f"{root.name}/") for name in files) and files[0].count("/") > 1:
+        return read_folder(root / root.name, find_subjects, class_level)  # Unpacking often doubles the folder.
+    copies = nested_copies(root, files)
+    copy_folders = {name.partition("/")[0] for name in copies}
+    bases = _split_folders(root, copy_folders)
+    table = _listing([name for name in files if name not in copies], bases)
+    is_used = [len(row.folders) > column and is_image(f"{root}/{row.image}") for row in table.itertuples()]
+    skipped, table = table["image"][np.logical_not(is_used)].tolist(), table[np.array(is_used, bool)]
+    if table.empty:
         raise _nothing_found(root, skipped)
+    masks = find_masks(root, table["image"].tolist(), table["folders"].str[column].tolist())
+    masked_classes = set(table["folders"].str[column][table["image"].isin(masks)])
+    table = table[~table["image"].isin(masks)].reset_index(drop=True)
+    folders = pd.DataFrame([dict(enumerate(path)) for path in table.pop("folders")], dtype=object)
+    if class_level is None:
+        check_top_folders(folders)
 
-    table = pd.DataFrame(rows, columns=["image", "label", "split", "subject"], dtype=object).astype({"label": int})
+    # An empty class folder stays a class, so that the lack of its images is reported.
+    tops = {entry.name for base in bases for entry in visible_entries(root / base) if entry.is_dir()}
+    classes = sorted(set(folders[column]) | (set() if column else tops - copy_folders - masked_classes))
+    table = table.assign(label=pd.Index(classes).get_indexer(folders[column]), subject=None)
     source = Source(root.name, classes, table, [f"{root}/{name}" for name in table["image"]])
     source.problems += left_out("files are not images in a class folder", skipped)
-    if find_subjects and table.groupby("label")["subject"].nunique().max() > 1:
-        source.grouped_by.append("the subfolders")
-        note = "subfolders are taken for patients or cases. If they are not, pass --group-column none."
-        source.problems.append(Problem(f"{table['subject'].nunique():,} {note}"))
-    else:
-        table["subject"] = None
-    return source
+    source.problems += left_out("files are a second copy of the folder, inside itself", sorted(copies))
+    source.problems += left_out("files are masks", sorted(masks))
+    return _with_patients(source, patient_folders(folders, column)) if find_subjects else source

@@ -11,7 +11,7 @@ import inspect
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
@@ -61,7 +61,7 @@ def _hashed(*parts: object) -> str:
 def code_key(patterns: Sequence[str] = _TRAINING_CODE) -> str:
     """A hash of the versions, and of ltmed's source files."""
     files = [file for pattern in patterns for file in sorted(Path(ltmed.__file__).parent.glob(pattern))]
-    return _hashed(version("ltmed"), torch.__version__, [file.read_text("utf-8") for file in files])
+    return _hashed(ltmed.__version__, torch.__version__, [file.read_text("utf-8") for file in files])
 
 
 def weights_key(engine: "Engine") -> str:
@@ -85,9 +85,32 @@ def _names_in(code: CodeType) -> list[str]:
     ]
 
 
-def _compiled(code: CodeType) -> list[object]:
-    constants = [_compiled(inner) if isinstance(inner, CodeType) else inner for inner in code.co_consts]
-    return [code.co_code, code.co_names, constants]
+def _compiled(constant: object) -> object:
+    """Code or a constant in it, in a form whose `repr` is the same in every process."""
+    if isinstance(constant, CodeType):
+        return [constant.co_code, constant.co_names, _compiled(constant.co_consts)]
+    if isinstance(constant, frozenset):  # Its order follows the process's hash seed.
+        return ["frozenset", *sorted(repr(_compiled(member)) for member in constant)]
+    return tuple(map(_compiled, constant)) if isinstance(constant, tuple) else constant
+
+
+def _is_generated(name: str, member: object, owner: type) -> bool:
+    """Whether Python wrote this function, for the class's annotations or as a dataclass."""
+    code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
+    is_from_dataclass = is_dataclass(owner) and code is not None and code.co_filename == "<string>"
+    return name.startswith("__annotate") or is_from_dataclass
+
+
+def _members(owner: type) -> list[object]:
+    """What a class's author wrote. A notebook keeps the source of functions, but not that of classes."""
+    written = {
+        name: member
+        for name, member in vars(owner).items()
+        if (inspect.isfunction(member) or not name.startswith(("__", "_abc_")))
+        and not _is_generated(name, member, owner)
+    }
+    factories = [field.default_factory for field in fields(owner)] if is_dataclass(owner) else []
+    return [owner.__bases__, written, [factory for factory in factories if factory is not MISSING]]
 
 
 def _is_library(module_name: str | None) -> bool:
@@ -110,7 +133,7 @@ def _named_values(namespace: dict[str, object], names: list[str]) -> list[object
 
 
 def _trace(thing: object, seen: list[object]) -> Iterator[str]:
-    if isinstance(thing, bool | int | float | str | None):
+    if isinstance(thing, bool | int | float | str | bytes | range | torch.dtype | np.generic | None):
         yield repr(thing)
     elif isinstance(thing, torch.Tensor | np.ndarray):
         yield repr(thing.tolist())
@@ -119,18 +142,18 @@ def _trace(thing: object, seen: list[object]) -> Iterator[str]:
     elif isinstance(thing, list | tuple | dict):
         for item in thing.items() if isinstance(thing, dict) else thing:
             yield from _trace(item, [*seen, thing])
+    elif isinstance(thing, set | frozenset):
+        yield from sorted(repr(list(_trace(member, seen))) for member in thing)
     elif isinstance(thing, ModuleType):
         yield thing.__name__
+    elif isinstance(thing, property):
+        yield from _trace([thing.fget, thing.fset], [*seen, thing])
+    elif isinstance(thing, partial):
+        yield from _trace([thing.func, thing.args, thing.keywords], [*seen, thing])
     elif (inspect.isclass(thing) or inspect.isroutine(thing)) and _is_library(getattr(thing, "__module__", None)):
         yield f"{thing.__module__}.{thing.__name__}"
     elif inspect.isclass(thing):
-        # A notebook keeps the source of functions, but not that of classes.
-        members = {
-            name: member
-            for name, member in vars(thing).items()
-            if inspect.isfunction(member) or not name.startswith(("__", "_abc_"))
-        }
-        yield from _trace([thing.__bases__, members], [*seen, thing])
+        yield from _trace(_members(thing), [*seen, thing])
     elif isinstance(thing, staticmethod | classmethod):
         yield from _trace(thing.__func__, seen)
     elif inspect.isfunction(thing):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +21,27 @@ from ..data.arrange import make_folds
 from ..data.dataset import ImageData
 from ..data.load import refuse_problems
 from ..errors import LtmedError
-from ..files import csv_text, write_json, write_text
+from ..files import csv_text, discard, write_text
 from ..methods.registry import Situation, select_methods, split_methods
 from ..options import TRAINING_OPTIONS
 from ..presets import Settings, default_preset, make_settings
 from ltmed.study.folder import (
     STUDIES,
     claim,
-    default_folder,
+    conflicts,
+    default_folders,
     describe_network,
     describe_study,
     earlier_plan,
     is_finished,
     mark_finished,
+    stored_about,
+    write_about,
 )
 from .keys import request_key
 from .record import Study
 from .runs import fold_numbers
+from .stored_split import with_stored_split
 from .workers import automatic_workers, local_workers
 from ..train.hardware import choose_device, resolve_hardware
 from ..train.processes import is_main, on_main, process_count, wait_for_all
@@ -52,6 +56,10 @@ def choose_settings(options: dict[str, Any], generated: bool, side: int, images:
 class Request:
     """One call of `compare` or `fit`, with checked options."""
 
+    parts: list[ImageData]
+    settings: Settings
+    about: dict[str, Any]
+
     def __init__(
         self,
         data: ImageData,
@@ -62,17 +70,49 @@ class Request:
     ) -> None:
         self.data, self.options, self.progress, self.executor = data, options, progress and is_main(), executor
         self.keeps_record = keeps_record
-        self.parts = [
+        parts = [
             refuse_problems(part) for part in (make_folds(data, options["folds"]) if "folds" in options else [data])
         ]
         if executor and process_count() > 1:
             raise LtmedError("A run under a launcher takes no workers or scheduler. Use one or the other.")
         self.neighbours = list(STUDIES.glob("*")) if options.get("share", "out" not in options) else []
+        if "scheduler" in options and self.progress:
+            print(f"Waiting for a worker at {options['scheduler']}.", flush=True)
+        self._settle(parts)
+        self.folder = self._choose_folder()
+
+    def _stored_parts(self, folder: Path) -> list[ImageData] | None:
+        """The data as the study in `folder` split it, if that study has the same data under another split."""
+        about = stored_about(folder)
+        kept = with_stored_split(self.data, self.parts, folder, about["data"]["fingerprint"]) if about else None
+        if kept is None or kept is self.parts:
+            return None
+        if not any(problem.blocking for part in kept for problem in part.problems):
+            return kept
+        if "out" in self.options:
+            raise LtmedError(
+                f"The split stored in {folder} has one patient, or copies of one image, on two sides. "
+                "That flatters its scores, so it is not extended. Choose another --out."
+            )
+        return None
+
+    def _choose_folder(self) -> Path:
+        """The study's folder. If a study there is resumed, the request takes on its split."""
+        is_given, fresh = "out" in self.options, (self.parts, self.settings, self.about)
+        for folder in [Path(self.options["out"]).expanduser()] if is_given else default_folders(self.data.name):
+            if kept := on_main(partial(self._stored_parts, folder)):
+                self._settle(kept)
+            if is_given or not on_main(partial(conflicts, folder, self.about)):
+                break
+            self.parts, self.settings, self.about = fresh
+        return folder
+
+    def _settle(self, parts: list[ImageData]) -> None:
+        """Find the settings, the recipes and the description for this split."""
+        data, options, self.parts = self.data, self.options, parts
         training = {name: value for name, value in options.items() if name in TRAINING_OPTIONS}
         is_auto = [recipe.id for recipe in select_methods(options["methods"])] == ["auto"] and not data.generated
         training = ({"preset": "auto"} if is_auto or "budget" in training else {}) | training
-        if "scheduler" in options and self.progress:
-            print(f"Waiting for a worker at {options['scheduler']}.", flush=True)
         fewest = min(len(part.positions("train")) for part in self.parts)
         self.settings = self._where_it_trains(choose_settings, training, data.generated, data.source.side, fewest)
         if self.settings.batch_size % process_count():
@@ -82,9 +122,6 @@ class Request:
         planned = self._plan(training) if self.settings.preset == "auto" else {}
         self.about = describe_study(self.settings, self.parts, self.recipes, options["seeds"])
         self.about |= {"left_out": left_out} | planned
-        self.folder = (
-            Path(options["out"]).expanduser() if "out" in options else on_main(lambda: default_folder(self.about))
-        )
 
     def _where_it_trains(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Workers elsewhere may have a GPU that this machine lacks."""
@@ -167,7 +204,7 @@ class Request:
                     Runner(engine, folder, self.neighbours, self.progress, fold).run(
                         self.recipes, options["seeds"], executor
                     )
-            on_main(lambda: write_json(folder / "study.json", about))
+            on_main(lambda: write_about(folder, about))
             yield Study(folder)
             wait_for_all()  # The folder may be a temporary one of the first process.
 
@@ -176,6 +213,8 @@ class Request:
 
         write_text(study.folder / "results.csv", csv_text(study.results.round(4)))
         write_text(study.folder / "comparison.csv", csv_text(study.comparison.reset_index().round(6)))
+        for name in ("model.json", "model.safetensors"):  # `save` would take damaged ones for the user's files.
+            discard(study.folder / "model" / name)
         if study.exported:
             study.model().save(study.folder / "model")
         write_text(study.folder / "report.html", report_page(study))

@@ -6,11 +6,13 @@
 __all__ = ['Run', 'plan', 'Runner']
 
 # %% ../../nbs/api/study/runner.ipynb #c062fca6
+import platform
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, wait
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ from ..data.dataset import ImageData
 from ..data.store import decode
 from ..errors import LtmedError
 from ..evaluate.metrics import choose_thresholds
-from ..files import atomic, csv_text, read_json, write_json, write_text
+from ..files import atomic, csv_text, discard, read_json, write_json, write_text
 from ..models.heads import class_rows
 from ..recipe import FEATURES, Recipe, Stage
 from .keys import Candidate, candidates, code_key, study_key, weights_key
@@ -34,7 +36,7 @@ from ..targets import MULTI_LABEL
 from ..train.checkpoint import HELD_OUT
 from ..train.engine import Engine
 from ..train.processes import on_main
-from ..train.result import StageResult
+from ..train.result import StageResult, is_intact
 
 # %% ../../nbs/api/study/runner.ipynb #03aebac5
 class Run(NamedTuple):
@@ -108,6 +110,28 @@ def _bar(total: int, is_shown: bool) -> tqdm:
     )
 
 
+def _python_version() -> str:
+    """The bytecode in the keys of a user's parts changes with the minor version."""
+    return ".".join(platform.python_version_tuple()[:2])
+
+
+def _drop_if_stale(record: Path, run: Run) -> None:
+    """A record of other code must not pass for finished if this process is killed."""
+    try:
+        about = read_json(record)
+        if about["stage_keys"] in [one.keys for one in run.candidates]:
+            return
+    except (LtmedError, LookupError, TypeError):  # Missing or damaged, and written again from the run's stages.
+        return
+    earlier = about.get("python_version", _python_version())
+    if earlier == _python_version():
+        reason = f"The code or weights of {run.method} have changed, so seed {run.seed}"
+    else:
+        reason = f"Python has changed from {earlier} to {_python_version()}, so seed {run.seed} of {run.method}"
+    print(f"{reason} trains again.", file=sys.stderr)
+    record.unlink()
+
+
 class Runner:
     """Carries out a study's runs. `neighbours` are other studies whose stages may be copied."""
 
@@ -118,13 +142,28 @@ class Runner:
         self.engine, self.folder, self.neighbours, self.progress = engine, folder, list(neighbours), progress
 
     def _borrow(self, key: str) -> bool:
-        """Copy a stage from a neighbour if it is missing, and say whether it is there."""
+        """Copy a stage from a neighbour if it is missing or damaged, and say whether it is there."""
         target = self.stages.folder / key
+        if target.exists() and not is_intact(target):
+            print(f"{target} is damaged, and is replaced.", file=sys.stderr)
+            discard(target)
         for neighbour in self.neighbours:
-            if not target.exists() and (neighbour / "stages" / key).is_dir():
+            if not target.exists() and is_intact(neighbour / "stages" / key):
                 with atomic(target) as draft:
                     shutil.copytree(neighbour / "stages" / key, draft)
         return target.exists()
+
+    def _usable(self, chains: Sequence[Candidate]) -> set[str]:
+        """The keys of the stages that need not be computed."""
+        is_usable: dict[str, bool] = {}
+        for chain in chains:
+            for parent, key in pairwise(["", *chain.keys]):
+                if key not in is_usable:
+                    # A parent that trains again may round otherwise, and its old children would not fit it.
+                    is_usable[key] = (not parent or is_usable[parent]) and self._borrow(key)
+                if not is_usable[key]:
+                    discard(self.stages.folder / key)
+        return {key for key, found in is_usable.items() if found}
 
     def _finish(self, run: Run, outcomes: list[list[StageResult] | str]) -> None:
         folder = run_folder(self.folder, run.method, run.seed, self.fold)
@@ -145,26 +184,22 @@ class Runner:
             if len(scores) > 1:
                 tried = [one.choice | {"val_avg": score} for one, score in zip(run.candidates, scores, strict=True)]
                 about |= {"choice": chosen.choice, "candidates": tried}
+        about["python_version"] = _python_version()
         # Last, since it marks the run as done.
         write_json(folder / "settings.json", about | {"settings": vars(self.engine.settings)})
 
     def _missing(self, runs: Sequence[Run]) -> dict[str, int]:
         """The cost of each stage that is still to compute."""
-        for run in runs:  # A record of edited code must not pass for finished if this process is killed.
-            record = run_folder(self.folder, run.method, run.seed, self.fold) / "settings.json"
-            if record.exists() and read_json(record)["stage_keys"] not in [one.keys for one in run.candidates]:
-                print(
-                    f"The code or weights of {run.method} have changed, so seed {run.seed} trains again.",
-                    file=sys.stderr,
-                )
-                record.unlink()
+        for run in runs:
+            _drop_if_stale(run_folder(self.folder, run.method, run.seed, self.fold) / "settings.json", run)
         chains, settings = [one for run in runs for one in run.candidates], self.engine.settings
         stages = {key: stage for one in chains for key, stage in zip(one.keys, one.stages, strict=True)}
         steps = len(self.engine.data.positions("train")) // settings.batch_size
+        usable = self._usable(chains)
         missing = {
             key: steps * max(stage.epoch_count(settings.epochs), stage == FEATURES) * _step_cost(stage)
             for key, stage in stages.items()
-            if not self._borrow(key)
+            if key not in usable
         }
         if self.progress:
             fold, done = f"Fold {self.fold}: " if self.fold else "", len(stages) - len(missing)

@@ -23,6 +23,7 @@ from ..errors import LtmedError, look_up
 from ..evaluate.metrics import SCORES, class_scores, finding_scores, group_scores, run_scores
 from ..evaluate.probabilities import chances
 from ..files import csv_text, read_json, read_versioned
+from .stored_split import with_stored_split
 from ..targets import MULTI_LABEL, SINGLE_LABEL
 
 # %% ../../nbs/api/study/runs.ipynb #9df2d84a
@@ -41,9 +42,9 @@ def fold_numbers(folds: int) -> list[int | None]:
     return [None] if folds == 1 else list(range(1, folds + 1))
 
 
-def read_about(folder: Path) -> dict[str, Any]:
+def read_about(folder: Path, name: str = "study.json") -> dict[str, Any]:
     """A study's description, in the current format."""
-    about = read_versioned(folder / "study.json", "study", STUDY_FORMAT)
+    about = read_versioned(folder / name, "study", STUDY_FORMAT)
     if about["format_version"] < 2:
         about["folds"], about["left_out"], about["data"]["task"] = 1, "", SINGLE_LABEL
     if about["format_version"] < 3:
@@ -239,9 +240,9 @@ class Runs:
     def own_data(self, data: ImageData) -> ImageData:
         """The first fold of `data`, if the study was run on it."""
         if isinstance(data, ImageData):
-            part = make_folds(data, self.about["folds"])[0] if self.about["folds"] > 1 else data
-            if self.about["data"]["fingerprint"].startswith(part.fingerprint()):
-                return part
+            parts = make_folds(data, self.about["folds"]) if self.about["folds"] > 1 else [data]
+            if kept := with_stored_split(data, parts, self.folder, self.about["data"]["fingerprint"]):
+                return kept[0]
         raise LtmedError("This is not the study's data. Pass the result of load_data with the same options.")
 
     def require_single_label(self, analysis: str) -> None:

@@ -11,14 +11,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from fastai.callback.core import (
-    Callback,
-    CancelEpochException,
-    CancelFitException,
-    CancelStepException,
-    TrainEvalCallback,
-)
-from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..callbacks.base import slot_callbacks, stage_objective
@@ -30,8 +22,19 @@ from ..optimizers import follow_schedule, make_optimizer
 from ..presets import Settings
 from ..recipe import Part, Stage
 from ..schemes.base import Scheme
+from ..start_method import start_method_kept
 from .loader import BatchLoader
 from .snapshots import Snapshots
+
+with start_method_kept():
+    from fastai.callback.core import (
+        Callback,
+        CancelEpochException,
+        CancelFitException,
+        CancelStepException,
+        TrainEvalCallback,
+    )
+    from fastai.learner import Learner
 
 # %% ../../nbs/api/train/learner.ipynb #320c345d
 class _Step(Callback):

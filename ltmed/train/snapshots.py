@@ -9,7 +9,8 @@ __all__ = ['WRITES_APART', 'Snapshots']
 import inspect
 import json
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..errors import LtmedError
@@ -141,6 +142,22 @@ class _State:
                     live[name] = live[name]._make(value)
 
 # %% ../../nbs/api/train/snapshots.ipynb #7da7495d
+def _checksum(state: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(state.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            facts = file.metadata() or {}
+        return _checksum(facts.get("state", ""), load_file(path)) == facts.get("checksum")
+    except (OSError, SafetensorError):
+        return False
+
+
 class Snapshots:
     """One stage's snapshot file. `earlier_seconds` were spent on the epochs that it held at the start."""
 
@@ -152,7 +169,7 @@ class Snapshots:
         """Take the objects as they are before the first step, restore any snapshot, and give the next epoch."""
         self.state, self.started = _State([roots, self.kept], fixed), time.perf_counter()
         self.due = self.started
-        if not self.file.exists():
+        if not _is_intact(self.file):  # Starting again gives the same result.
             return 0
         try:
             with safe_open(self.file, "pt") as file:
@@ -177,7 +194,7 @@ class Snapshots:
         facts = json.dumps([next_epoch, self.earlier_seconds + now - self.started, states])
         with atomic(self.file) as draft:
             try:
-                save_file(content, draft, {"state": facts})
+                save_file(content, draft, {"state": facts, "checksum": _checksum(facts, content)})
             except SafetensorError as error:
                 raise OSError(str(error)) from error
         self.due = time.perf_counter() + WRITES_APART * (time.perf_counter() - now)
