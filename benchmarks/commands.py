@@ -16,7 +16,8 @@ from benchmarks.job import Job
 from ltmed.data.load import load_data
 from ltmed.deploy.model import load_model
 
-LTMED = str(Path(sys.executable).with_name("ltmed"))
+# What the installed `ltmed` command runs. A plain checkout has no such command.
+LTMED = [sys.executable, "-c", "import sys; from ltmed.cli import main; sys.exit(main())"]
 # It imports no more of fastai than the exported Learner needs.
 FASTAI = """import sys, pathlib, pandas
 from fastai.learner import load_learner
@@ -54,7 +55,7 @@ def command_rows(job: Job) -> Iterator[dict[str, Any]]:
             for number in range(count):
                 pixels = data.source.pixels(number % len(data.source.table))
                 Image.fromarray(pixels.squeeze()).save(folder / str(count) / f"{number}.png")
-        study = [LTMED, "compare", job.data, "--preset=quick", f"--epochs={job.epochs}", "--out=study"]
+        study = [*LTMED, "compare", job.data, "--preset=quick", f"--epochs={job.epochs}", "--out=study"]
         subprocess.run(study, cwd=folder, check=True, capture_output=True)
         yield {
             "work": "core, 3 seeds, again",
@@ -67,7 +68,7 @@ def command_rows(job: Job) -> Iterator[dict[str, Any]]:
         for images in ("1", "10000"):
             commands = {"stock fastai": [[sys.executable, "-c", FASTAI, images, workers] for workers in "02"]}
             for contestant, model in {"ltmed": "study", "ltmed with ONNX": "model.onnx"}.items():
-                commands[contestant] = [[LTMED, "predict", model, images, "--out=ltmed.csv"]]
+                commands[contestant] = [[*LTMED, "predict", model, images, "--out=ltmed.csv"]]
             times = _best_seconds(commands, folder)
             for contestant, seconds in times.items():
                 row = {"work": f"predict on {int(images):,}", "contestant": contestant, "precision": "fp32"}

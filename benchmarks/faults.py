@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--workers", default="1")
     given, generator, kept = parser.parse_args(), random.Random(0), [0]
     with TemporaryDirectory() as name:
-        command = [LTMED, "compare", "phantom", "--seeds=1", "--epochs=25", f"--workers={given.workers}", "--out"]
+        command = [*LTMED, "compare", "phantom", "--seeds=1", "--epochs=25", f"--workers={given.workers}", "--out"]
         killed, whole = Path(name, "killed"), Path(name, "whole")
         subprocess.run([*command, whole], check=True, capture_output=True)
         for _ in range(given.kills):

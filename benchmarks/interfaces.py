@@ -66,7 +66,7 @@ def main() -> None:
         rows[feature]["script"] = seconds(partial(run, [sys.executable, "-c", f"import ltmed; {code}"]))
         if command:
             rows[feature]["command"] = seconds(
-                partial(run, [LTMED, *(word.format(**names) for word in command.split())])
+                partial(run, [*LTMED, *(word.format(**names) for word in command.split())])
             )
     print(pd.DataFrame(rows).T.rename_axis("feature").round(2).to_csv(), end="")
 

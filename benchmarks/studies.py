@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.commands import LTMED
 from ltmed.study.record import Study, load_study
 from ltmed.targets import SINGLE_LABEL
 
@@ -66,7 +67,7 @@ def main() -> None:
     given, failed = parser.parse_args(), []
     for name in given.sections or section_names(Path(given.config)):
         command = ["compare", "--config", given.config, "--section", name, "--out", str(given.out / name)]
-        if subprocess.run([Path(sys.executable).with_name("ltmed"), *command]).returncode:
+        if subprocess.run([*LTMED, *command]).returncode:
             failed.append(name)
         else:
             store(name, load_study(given.out / name), given.tables or given.out, given.hardware)

@@ -35,7 +35,7 @@ def learning_curves(
             for count in sorted({max(1, round(share * len(own))) for share in _SHARES}):
                 used = np.concatenate([own[:count], *others])
                 with threadpool_limits(1):  # Threads slow a problem this small.
-                    head = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000, tol=1e-3)
+                    head = LogisticRegression(alpha=10, class_weight="balanced", max_iter=1000, tol=1e-3)
                     predictions = head.fit(features[used], labels[used]).predict(held_out[held_out_labels == label])
                 rows.append((label, count, 100 * np.mean(predictions == label)))
     return pd.DataFrame(rows, columns=["label", "images", "recall"]).groupby(["label", "images"], as_index=False).mean()

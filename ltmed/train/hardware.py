@@ -41,7 +41,7 @@ def _fastest_precision(device: torch.device) -> str:
         generation = torch.cuda.get_device_capability(device)[0]
         return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
     # Emulated bf16 is slower than fp32.
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 
 
 def resolve_hardware(settings: Settings) -> Settings:
