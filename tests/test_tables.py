@@ -197,7 +197,7 @@ def test_every_fault_is_reported_at_once_and_nothing_goes_without_consent(tmp_pa
             {},
             "'pathology', 'level'",
         ),
-        (text(CLEAN.assign(label=["a; see notes", *"ab" * 14, "a"])), {}, "Row 2 has 'a; see notes'.*--task"),
+        (text(CLEAN.assign(label=["a; left", *"ab" * 14, "a"])), {}, "Row 2 has 'a; left'.*--task"),
         (
             text(CLEAN[["image"]].assign(a=["", *["x"] * 14, *[""] * 15], b=[""] * 15 + ["x"] * 15)),
             {},
@@ -216,7 +216,7 @@ def test_an_ambiguous_or_broken_table_names_the_cause(labels, options, message, 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "image,label\n000,nævus".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "image,label\n000,невус".encode("cp1251"), "not UTF-8"),
         ("a.csv", "image,label".encode("utf-16-le"), "not UTF-8"),
         ("a.xlsx", b"text", "Cannot read the table"),
         ("a.parquet", b"text", "Cannot read the table"),

@@ -23,9 +23,11 @@ from .dataloaders import read_dataloaders
 from .dataset import ImageData, Problem, Source
 from .folders import read_folder
 from .hierarchy import read_hierarchy
+from .non_labels import kept_names, without_placeholder_classes
 from .npz import read_npz
 from .tables.columns import is_off
 from .tables.matching import FileIndex
+from .tables.per_split import training_table
 from .tables.reader import TableOptions, read_table
 from .tables.sheets import TABLE_SUFFIXES
 from .unlabelled import read_unlabelled
@@ -51,8 +53,21 @@ def _catalogue_name(data: object) -> str | None:
 def _refuse_table_options(options: TableOptions, *allowed: str) -> None:
     for field in fields(options):
         value = getattr(options, field.name)
-        if value and field.name not in allowed and not (field.name == "group_column" and is_off(value)):
+        if (
+            value
+            and field.name not in (*allowed, "keep_labels")
+            and not (field.name == "group_column" and is_off(value))
+        ):
             raise LtmedError(f"Option {field.name} describes a label table, and there is none. Give one with --labels.")
+
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+
+
+def _refuse_archive(given: object) -> None:
+    path = Path(given).expanduser() if isinstance(given, str | Path) else None
+    if path and path.suffix.lower() in _ARCHIVE_SUFFIXES and path.is_file():
+        raise LtmedError(f"{path} is an archive: unpack it first, and give what it holds.")
 
 
 def _read_path(path: Path, request: Request, options: TableOptions) -> Source:
@@ -60,6 +75,8 @@ def _read_path(path: Path, request: Request, options: TableOptions) -> Source:
         return read_table(path, FileIndex(path.parent), options)
     if not path.exists():
         raise LtmedError(f"There is no file or folder {path}. {unknown('data set', str(path), CATALOGUE)}")
+    if path.is_dir() and (table := training_table(path)):
+        return read_table(table, FileIndex(path), options)
     _refuse_table_options(options)
     if path.is_dir():
         return read_folder(path, not is_off(options.group_column))
@@ -72,6 +89,8 @@ def _read_path(path: Path, request: Request, options: TableOptions) -> Source:
 
 
 def _find_source(data: Any, labels: Any, request: Request, options: TableOptions) -> Source:
+    _refuse_archive(data)
+    _refuse_archive(labels)
     name = None if labels is not None else _catalogue_name(data)
     if request.split_lists and name not in HAS_SPLIT_LISTS:
         raise LtmedError("MONICA has split lists only for isic2019, kvasir and MedMNIST. Leave out --split-lists.")
@@ -153,10 +172,12 @@ def examine_data(
     **table_options: Any,
 ) -> ImageData:
     """The data with all its problems listed, blocking ones included. Options are already checked."""
-    options = TableOptions(**table_options)
+    keep_labels = sorted(kept_names(table_options.pop("keep_labels", None), hold_out))
+    options = TableOptions(keep_labels=keep_labels, **table_options)
     source = _find_source(
         data, labels, Request(size or 28, ratio, drop_overlap, split_lists, options.uncertain), options
     )
+    source = without_placeholder_classes(source, kept_names(keep_labels, options.label_column))
     classes, merged, problems = merge_spellings(source.classes, source.labels)
     source = source.labelled(classes, merged)
     size = size or PRESETS["quick"].size

@@ -113,6 +113,6 @@ def read_chexpert(request: Request) -> Source:
     splits = assign_splits(labels, link_groups(subjects_in_paths(train["Path"])), {"train": 4, "val": 1})
     table = pd.concat([train.assign(split=splits), test.assign(split="test")])
     options = TableOptions("Path", findings, "none", "split", MULTI_LABEL, uncertain, "absent")
-    return published_source(
-        "chexpert", table, FileIndex(root), options, Protocol("CheXpert (Irvin et al. 2019).", None, (4, 10))
-    )
+    batches = sorted(folder.name for folder in root.parent.glob("CheXpert-v1.0 batch*/"))
+    index = FileIndex(root.parent, within=batches) if root.name in batches else FileIndex(root)
+    return published_source("chexpert", table, index, options, Protocol("CheXpert (Irvin et al. 2019).", None, (4, 10)))

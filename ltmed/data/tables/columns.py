@@ -16,6 +16,7 @@ from ..classes import plain
 from ..images import IMAGE_SUFFIXES
 from ..splits import split_named
 from . import headers
+from .exports import check_box_fields
 from .labels import flag_code, flag_share
 from .matching import FileIndex
 from ...errors import LtmedError, look_up, some
@@ -25,13 +26,14 @@ Named = str | Sequence[str] | None
 
 
 def named_columns(table: pd.DataFrame, wanted: str | Sequence[str]) -> list[str]:
-    """The columns that an option names, in any letter case."""
-    by_name = {plain(name): name for name in table}
+    """The columns that an option names, in any letter case. A field of check boxes stands for all of its columns."""
+    by_name = {plain(field): boxes for field, boxes in check_box_fields(table).items()}
+    by_name |= {plain(name): [name] for name in table}
     if isinstance(wanted, str):
         wanted = [wanted] if plain(wanted) in by_name else [name for name in wanted.split(",") if name.strip()] or [""]
     if not by_name:
         raise LtmedError("The table is empty. Give it a row for each image.")
-    return list(dict.fromkeys(look_up("column", plain(name), by_name) for name in wanted))
+    return list(dict.fromkeys(column for name in wanted for column in look_up("column", plain(name), by_name)))
 
 
 def is_off(wanted: Named) -> bool:
@@ -130,6 +132,7 @@ def find_group_columns(table: pd.DataFrame, wanted: Named) -> list[str]:
     if wanted:
         return [] if is_off(wanted) else named_columns(table, wanted)
     varied = [name for name in table if table[name].nunique() > 1 and flag_share(table[name]) < 1]
+    varied = [name for name in varied if not headers.is_reader_header(name)]
     people = [name for name in varied if headers.is_person_header(name)]
     # A number that counts within each patient, such as lesion 1, would tie all patients together.
     fewest = max((table[name].nunique() / 2 for name in people), default=0)
@@ -150,13 +153,18 @@ def find_label_columns(table: pd.DataFrame) -> list[str]:
     free = [name for name in table if (table[name] != "").any() and not any(test(name) for test in others_roles)]
     free = [name for name in free if not (headers.may_be_subject_header(name) and table[name].is_unique)]
     named = [name for name in free if headers.is_label_header(name)]
+    if fields := check_box_fields(table):  # REDCap adds the state of each form.
+        boxes = {name for field in fields.values() for name in field}
+        free = [name for name in free if name not in boxes and not re.fullmatch(r"Complete\?.*|\w+_complete", name)]
     # One slip of the pen must not hide a class; reading the column will name its row.
     flags = [name for name in free if flag_share(table[name][table[name] != ""]) >= 0.9]
     others = [name for name in free if name not in flags and table[name].nunique() > 1]
-    candidates = named if len(named) == 1 else [*others, *([",".join(flags)] if flags else [])]
+    if len(named) == 1:
+        return named
+    candidates = {name: [name] for name in others} | ({",".join(flags): flags} if flags else {}) | fields
     if len(candidates) != 1:
         raise LtmedError(
             f"Cannot tell which column holds the labels. Choose with --label-column from: "
-            f"{some(candidates or list(table), 30) or 'no other column; add one'}."
+            f"{some(list(candidates or table), 30) or 'no other column; add one'}."
         )
-    return named if len(named) == 1 else others or flags
+    return next(iter(candidates.values()))

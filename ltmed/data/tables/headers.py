@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['is_image_header', 'is_label_header', 'is_person_header', 'is_case_header', 'may_be_subject_header', 'is_split_header',
-           'is_detail_header', 'is_known_header']
+           'is_reader_header', 'is_box_header', 'is_detail_header', 'is_known_header']
 
 # %% ../../../nbs/api/data/tables/headers.ipynb #44f70aac
 import re
@@ -18,13 +18,16 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
 
 _ID = "(id|uid|identifier|no|nr|num|number|code|key)"
 _PERSON = "(anon(ymi[sz]ed)?|deid(entified)?|pseudo)?(patient|subject|participant|person|pat|pt|subj)"
-_CASE = "(lesion|case|study|studyinstance|exam|accession|slide|specimen|video|group)"
+_CASE = "(lesion|case|study|studyinstance|exam|accession|slide|specimen|video|group|record)"
+_READER = "(reader|rater|annotator|grader|observer|label+er|reviewer)"
+# Without `id` or `name`, a column such as `pathologist` may well hold that person's diagnosis.
+_STAFF = "(rad|(radi|path|dermat|ophthalm)ologist|doctor|physician|clinician|expert|user|operator|technician)"
 
 is_image_header = _matcher(
     rf"(image|img|file|photo|picture|scan|isic)(file)?(name|path|index|{_ID})?|path|fname|id(code)?"
 )
 is_label_header = _matcher(
-    r"(class|finding|diagnosis)?labels?|class(es|names?)?|diagnos[ie]s|diagnostic|dx|findings?|target"
+    r"(class|finding|diagnosis)?labels?|class(es|names?)?|diagnos[ie]s|diagnostic|dx|findings?|target|choices?"
 )
 is_person_header = _matcher(
     rf"{_PERSON}(name|{_ID})?|pid|.*mrn|(medicalrecord|hospital|nhs|chart)(no|nr|num|number)|medicalrecord(id)?|(full|sur|last)?names?"
@@ -35,9 +38,15 @@ may_be_subject_header = _matcher(
     rf"{_CASE}|(?!.*(class|label|category|diagnos|site|hospital|cent(re|er)|scanner|device|fold)).*(?<!val)id|.*(patient|subject){_ID}.*"
 )
 is_split_header = _matcher(r"(data)?split|subset|partition|is(train(ing)?|val(id(ation)?)?|test)")
+is_reader_header = _matcher(
+    rf"{_READER}|({_READER}|{_STAFF})({_ID}|name|initials|email)|(created|completed|annotated|label+ed|read|graded)by"
+)
+is_box_header = _matcher("(b?box)?([xy](min|max|[012])?|(min|max)[xy])")
 is_detail_header = _matcher(
     r"(patient)?(age|sex|gender)(approx|years)?|(fe)?male|view(position)?|frontallateral|appa|laterality|side|eye"
     r"|site|hospital|cent(re|er)|(study|exam)?date|notes?|comments?|width|height|fold|(unnamed|column)\d+|index"
+    r"|(created|updated)at|leadtime|annotationid|(redcap)?(eventname|repeatinstrument|repeatinstance|dataaccessgroup)"
+    r"|(b?box)?([xy](min|max)|(min|max)[xy])"
 )
 
 

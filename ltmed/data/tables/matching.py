@@ -8,16 +8,19 @@ __all__ = ['AMBIGUOUS', 'without_suffix', 'FileIndex']
 # %% ../../../nbs/api/data/tables/matching.ipynb #c83d0c45
 import os
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import product
 from pathlib import Path
 
 from ..images import IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_image
+from .exports import path_in_address, upload_form, uploaded_name
 from ..walk import files_below
 
 # %% ../../../nbs/api/data/tables/matching.ipynb #2ce1ff26
 AMBIGUOUS = -1
+_DEEPEST = 12  # Parts of a path that are compared.
 _Form = Callable[[str], str]
 
 
@@ -32,17 +35,27 @@ def _loose(name: str) -> str:
 
 
 def _bare(name: str) -> str:
-    return _loose(without_suffix(name.rpartition("/")[2]))
+    return _loose(without_suffix(name))
+
+
+def _as_uploaded(name: str) -> str:
+    return upload_form(_loose(name))
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in path_in_address(name).replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 class FileIndex:
-    """The images under `root`. Without `search`, names must be paths from there."""
+    """The images under `root`, or only `within` some subfolders. Without `search`, names must be paths from there."""
 
-    def __init__(self, root: Path, search: bool = True, fold_case: bool = False) -> None:
+    def __init__(self, root: Path, search: bool = True, fold_case: bool = False, within: Sequence[str] = ()) -> None:
         self.root, self.search = root.resolve(), search
+        prefixes = [f"{folder}/" for folder in within] or [""]
         self.names = [
             name
-            for name in (files_below(self.root) if search else [])
+            for prefix in (prefixes if search else [])
+            for name in files_below(self.root / prefix, prefix)
             if is_image(f"{self.root}/{name}") or name.lower().endswith(VOLUME_SUFFIXES)
         ]
         if fold_case:  # Paths that differ only in letter case are one file.
@@ -66,11 +79,11 @@ class FileIndex:
         return index
 
     def _by_ending(self, name: str, form: _Form, may_be_moved: bool) -> int | None:
-        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+        parts = _parts(name)
         inside, whole = self._endings(0, form), form("/".join(parts))
         if whole in inside:
             return inside[whole]
-        if len(parts) <= 12 and whole in self._endings(len(parts), form):
+        if len(parts) <= _DEEPEST and whole in self._endings(len(parts), form):
             return self._endings(len(parts), form)[whole]
         endings = (form("/".join(parts[start:])) for start in range(1, len(parts) * may_be_moved))
         return next((inside[ending] for ending in endings if ending in inside), None)
@@ -86,6 +99,23 @@ class FileIndex:
         is_path = not self.search or name.startswith(("/", "..", "~")) or name[1:3] in (":\\", ":/")
         found = self._as_path(name) if is_path else None
         return self._by_ending(name, str, False) if found is None else found
+
+    def _by_last_parts(self, paths: dict[str, list[str]], depth: int) -> dict[str, int]:
+        """Files by the last `depth` parts of their names. Different paths that end alike cannot share a file."""
+        index = self._endings(depth, _bare)
+        endings = {name: _bare("/".join(parts[-depth:])) for name, parts in paths.items()}
+        found = {name: index[ending] for name, ending in endings.items() if ending in index}
+        claims = Counter(
+            number for number, _ in {(number, _bare("/".join(paths[name]))) for name, number in found.items()}
+        )
+        return {name: number if claims[number] == 1 else AMBIGUOUS for name, number in found.items()}
+
+    def _moved(self, names: Iterable[str]) -> dict[str, int]:
+        """The files of names whose leading folders are all wrong, by as many parts as tell the most apart."""
+        paths = {name: _parts(name) for name in names}
+        deepest = min(_DEEPEST, max(map(len, paths.values()), default=0))
+        tries = (self._by_last_parts(paths, depth) for depth in range(deepest, 0, -1))
+        return max(tries, key=lambda found: (len(set(found.values()) - {AMBIGUOUS}), len(found)), default={})
 
     def has(self, name: str) -> bool:
         """Whether `name` fits any file."""
@@ -103,7 +133,9 @@ class FileIndex:
             number = self._by_ending(name, form, may_be_moved)
             if name not in found and number is not None and number not in taken:
                 found[name] = number
-        if found:
-            return found
-        bare = {name: self._endings(1, _bare).get(_bare(name.replace("\\", "/"))) for name in exact}
-        return {name: number for name, number in bare.items() if number is not None}
+        for name in exact.keys() - found.keys():
+            original = uploaded_name(name)
+            number = self._endings(1, _as_uploaded).get(_loose(original)) if original else None
+            if number is not None and number not in taken:
+                found[name] = number
+        return found or self._moved(exact)

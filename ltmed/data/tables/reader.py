@@ -7,6 +7,8 @@ __all__ = ['TableOptions', 'subject_keys', 'join_table', 'read_table']
 
 # %% ../../../nbs/api/data/tables/reader.ipynb #5569a7bd
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,8 +17,9 @@ import pandas as pd
 
 from ..classes import plain
 from ..dataset import Problem, Source, left_out
+from ..non_labels import is_placeholder, kept_names
 from ..splits import link_groups, split_in_name
-from . import columns
+from . import columns, per_split, repeats
 from .headers import is_detail_header, is_person_header
 from .labels import Labels, read_labels
 from .matching import AMBIGUOUS, FileIndex
@@ -36,6 +39,7 @@ class TableOptions:
     task: str | None = None
     uncertain: str | None = None
     blank: str | None = None
+    keep_labels: columns.Named = None
 
 
 def _open(labels: str | Path | pd.DataFrame, index: FileIndex) -> pd.DataFrame:
@@ -46,6 +50,31 @@ def _open(labels: str | Path | pd.DataFrame, index: FileIndex) -> pd.DataFrame:
     if len(naming) > 1:
         raise LtmedError(f"The sheets {some(naming)} of {labels} all name images. Keep the labels in one sheet.")
     return sheets[(naming or list(sheets))[0]]
+
+
+def _open_all(
+    labels: str | Path | pd.DataFrame, index: FileIndex, wanted: str | None
+) -> tuple[pd.DataFrame, list[Path]]:
+    """The table, stacked with those of the other splits if each has its own, and the files of such a stack."""
+    paths = [] if isinstance(labels, pd.DataFrame) else per_split.split_tables(Path(labels).expanduser(), index.root)
+    if len(paths) < 2:
+        return _open(labels, index), []
+    tables = []
+    for path in paths:
+        own = FileIndex(path.parent)
+        own = own if own.names else index
+        table = _open(path, own)
+        with _naming(path):
+            tables.append(per_split.with_paths(table, path, own, index.root, wanted))
+    return per_split.stacked(tables), paths
+
+
+@contextmanager
+def _naming(table: object) -> Iterator[None]:
+    try:
+        yield
+    except LtmedError as error:
+        raise LtmedError(f"In {table}: {error}") from error
 
 
 def _located(names: pd.Series) -> list[str]:
@@ -62,14 +91,16 @@ def _rows_without_files(table: pd.DataFrame, names: pd.Series, files: pd.Series)
     ]
 
 # %% ../../../nbs/api/data/tables/reader.ipynb #c9570a0a
-_NO_ID = {"", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "-", "?"}
+def _subject_key(cell: str) -> str | None:
+    if plain(cell) in ("", "na", "none") or is_placeholder(cell):
+        return None
+    # A spreadsheet may strip some rows' leading zeros, and wrongly joining two patients leaks nothing.
+    return plain(cell).lstrip("0")
 
 
 def subject_keys(table: pd.DataFrame) -> list[pd.Series]:
     """The ids in each column. A cell that says there is none is missing."""
-    # A spreadsheet may strip some rows' leading zeros, and wrongly joining two patients leaks nothing.
-    keys = [cells.map(plain) for _, cells in table.items()]
-    return [key.map(lambda value: value.lstrip("0")).mask(key.isin(_NO_ID)) for key in keys]
+    return [cells.map({cell: _subject_key(cell) for cell in cells.unique()}) for _, cells in table.items()]
 
 
 def _folder_splits(names: pd.Series) -> pd.Series:
@@ -127,35 +158,12 @@ def _without_empty_classes(labels: Labels) -> Labels:
         values = np.where(labels.values == UNKNOWN, UNKNOWN, (is_shown.cumsum() - 1)[labels.values])
     names = np.array(labels.classes, dtype=object)
     empty = Problem(f"No image shows {some(names[~is_shown].tolist(), 20)}, so they are not classes.")
-    return Labels(names[is_shown].tolist(), values, labels.notes, [*labels.problems, empty])
+    return labels._replace(classes=names[is_shown].tolist(), values=values, problems=[*labels.problems, empty])
 
 # %% ../../../nbs/api/data/tables/reader.ipynb #713f4d60
-def _one_row_per_image(source: Source, adds_up: bool) -> Source:
-    """Without the rows that have no label, repeat another or contradict it."""
-    is_blank = (source.labels == UNKNOWN).reshape(len(source.table), -1).all(1)
-    problems = left_out("rows have no label", source.table["place"][is_blank].tolist())
-    source = source.select(np.flatnonzero(~is_blank))
-    table, labels = source.table, source.labels.copy()
-    repeated = np.flatnonzero(table["image"].duplicated(keep=False))
-    is_disputed = np.zeros(len(table), bool)
-    for positions in table.iloc[repeated].groupby("image").indices.values():
-        rows = repeated[positions]
-        if adds_up and labels.ndim == 2:
-            labels[rows] = labels[rows].max(0)
-        is_disputed[rows] = (labels[rows] != labels[rows[0]]).any()
-    disagree = "rows give one image different labels (if it has several, pass --task multi-label)"
-    problems += left_out(disagree, table["place"][is_disputed].tolist(), needs_consent=True)
-    # An image that is listed in two splits stays in both, to be reported as overlap.
-    is_repeat = table.duplicated(["image", "split"]).to_numpy() & ~is_disputed
-    if not adds_up:
-        problems += left_out("rows repeat an earlier one", table["place"][is_repeat].tolist())
-    source = replace(source.labelled(source.classes, labels), problems=source.problems + problems)
-    return source.select(np.flatnonzero(~is_disputed & ~is_repeat))
-
-
 def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableOptions) -> Source:
     """The images of `index` that a table of text labels, indexed by row number."""
-    (image, *repeats), found = columns.find_image_column(table, index, options.image_column)
+    (image, *copies), found = columns.find_image_column(table, index, options.image_column)
     files = table[image].map(found)
     problems = _rows_without_files(table, table[image], files)
     table, files = table[files >= 0], files[files >= 0].astype(int)
@@ -164,17 +172,33 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     names = pd.Series([index.names[number] for number in files], table.index, dtype=object)
 
     chosen = columns.named_columns(table, options.label_column) if options.label_column else []
-    free = table.drop(columns=[image, *repeats, *chosen], errors="ignore")
+    free = table.drop(columns=[image, *copies, *chosen], errors="ignore")
+    grouped = columns.find_group_columns(table, options.group_column) if options.group_column else []
+    readers = repeats.find_reader_columns(free.drop(columns=grouped, errors="ignore"), files)
+    free = free.drop(columns=readers)
     splits = columns.find_split_column(table if options.split_column else free, options.split_column)
-    grouping = columns.find_group_columns(table if options.group_column else free, options.group_column)
-    roles = [*grouping, *columns.find_group_columns(free, None), getattr(splits, "name", "split")]
+    grouping = grouped if options.group_column else columns.find_group_columns(free, None)
+    roles = [
+        *grouping,
+        *columns.find_group_columns(free, None),
+        getattr(splits, "name", "split"),
+        per_split.SPLIT_COLUMN,
+    ]
     label_columns = chosen or columns.find_label_columns(free.drop(columns=roles, errors="ignore"))
-    labels = read_labels(table[label_columns], options.task, options.uncertain, options.blank)
+    task = options.task
+    if (
+        not task
+        and len(label_columns) == 1
+        and repeats.has_boxes_of_several_kinds(table, files, readers, *label_columns)
+    ):
+        task = MULTI_LABEL
+    labels = read_labels(table[label_columns], task, options.uncertain, options.blank, kept_names(options.keep_labels))
     labels = labels if chosen else _without_empty_classes(labels)
 
     subjects = _subjects(table, grouping, names if index.search and not options.group_column else None, labels)
     keys, grouped_by = list(subjects.values()), list(subjects)
     unused = [column for column in free if column not in (*label_columns, *roles) and not is_detail_header(column)]
+    unused = [column for column in unused if files.is_unique or not repeats.varies_within_images(table[column], files)]
     if not (keys or options.group_column) and (
         hints := [column for column in unused if columns.looks_like_ids(table[column])]
     ):
@@ -182,6 +206,8 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     if keys and (lacking := pd.concat(keys, axis=1).isna().all(axis=1).sum()):
         problems.append(Problem(f"{lacking:,} rows have no patient or lesion id, so each counts as a case of its own."))
     notes = [f"Images are named in {image!r} and labelled by {some(label_columns, 50)}.", *labels.notes]
+    if readers:
+        notes.append(f"{some(readers)} tells who read an image, and is not taken for a patient.")
     if splits is not None:
         blanks = f" {(splits == '').sum():,} rows without one count as training." if (splits == "").any() else ""
         notes.append(f"The split is that of {splits.name!r}.{blanks}")
@@ -191,18 +217,27 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     problems += left_out("images have no row", [index.names[number] for number in unnamed])
 
     listing = pd.DataFrame({"image": names, "split": "" if splits is None else splits}, dtype=object)
-    listing = listing.assign(subject=link_groups(names, *keys), place=_located(table[image])).reset_index(drop=True)
+    reader = table.groupby(readers).ngroup() if readers else 0
+    listing = listing.assign(subject=link_groups(names, *keys), place=_located(table[image]), reader=reader)
+    listing = listing.reset_index(drop=True)
     source = Source(name, [], listing, [index.path(number) for number in files], notes=notes, grouped_by=grouped_by)
     source = replace(source.labelled(labels.classes, labels.values), problems=problems + labels.problems, details=table)
-    source = _one_row_per_image(source, adds_up=options.task == MULTI_LABEL)
-    return replace(source, table=source.table.drop(columns="place"))
+    source = source.select(np.flatnonzero(~table.index.isin(labels.reported)))
+    source = repeats.one_row_per_image(source, task, readers)
+    return replace(source, table=source.table.drop(columns=["place", "reader"]))
 
 
 def read_table(labels: str | Path | pd.DataFrame, index: FileIndex, options: TableOptions) -> Source:
     """The images of `index` that a file or a DataFrame labels."""
-    table = _open(labels, index)
-    try:
-        is_generic = index.root.name.lower() in ("images", "image", "img", "imgs", "data")
-        return join_table(index.root.parent.name if is_generic else index.root.name, table, index, options)
-    except LtmedError as error:
-        raise LtmedError(f"In {'the table' if isinstance(labels, pd.DataFrame) else labels}: {error}") from error
+    table, parts = _open_all(labels, index, options.image_column)
+    notes = []
+    if table.attrs.pop("encoding", "") == "cp1252":
+        notes.append("The table is read as Windows-1252. If its letters look wrong, save it as 'CSV UTF-8'.")
+    if parts:
+        split_column = options.split_column or per_split.SPLIT_COLUMN
+        options = replace(options, image_column=per_split.IMAGE_COLUMN, split_column=split_column)
+        notes.append(f"The tables in {some([path.parent.name for path in parts])} are read as one.")
+    is_generic = index.root.name.lower() in ("images", "image", "img", "imgs", "data")
+    with _naming("the table" if isinstance(labels, pd.DataFrame) else labels):
+        source = join_table(index.root.parent.name if is_generic else index.root.name, table, index, options)
+    return replace(source, notes=source.notes + notes)

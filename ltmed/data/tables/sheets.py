@@ -8,6 +8,7 @@ __all__ = ['WORKBOOK_SUFFIXES', 'TABLE_SUFFIXES', 'frame_as_text', 'read_sheets'
 # %% ../../../nbs/api/data/tables/sheets.ipynb #8d255380
 import csv
 import io
+import math
 import re
 import zipfile
 from collections import Counter
@@ -19,15 +20,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from charset_normalizer import from_bytes
 
 from ..images import IMAGE_SUFFIXES
 from ..limits import check_limit
+from ..non_labels import is_placeholder
 from .headers import is_image_header, is_known_header
 from ...errors import LtmedError
 
 # %% ../../../nbs/api/data/tables/sheets.ipynb #022541d0
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", *WORKBOOK_SUFFIXES)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference.
 _SHORTEN = "Keep only the rows and columns that you need."
 _Rows = dict[int, list[str]]  # By row number.
 
@@ -42,14 +46,28 @@ def _separator(lines: list[str]) -> str | None:
     return None if is_list else best
 
 
-def _text_rows(path: Path) -> _Rows:
+def _decoded(content: bytes) -> tuple[str, str]:
+    """The text, and its encoding."""
+    # The library's own ranking takes short UTF-8 files for Windows-1252, so it only says which encodings fit.
+    fitting = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    match = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    # Western words have no long runs of accented letters. Another alphabet, read as Windows-1252, does.
+    if match is None or "\0" in str(match) or (match.encoding == "cp1252" and re.search(r"[^ -~\s]{4}", str(match))):
+        raise UnicodeError
+    return str(match), match.encoding
+
+
+def _text_rows(path: Path) -> tuple[_Rows, str]:
     with path.open("rb") as file:
         breaks = sum(max(piece.count(b"\n"), piece.count(b"\r")) for piece in iter(lambda: file.read(2**24), b""))
     check_limit(path, breaks - 1, "rows", _SHORTEN)
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    text, encoding = _decoded(path.read_bytes())
+    return _parsed(text), encoding
+
+
+def _parsed(text: str) -> _Rows:
+    with io.StringIO(text, newline="") as file:
         opening = [line for line in islice(file, 1000) if line.strip() and not line.lower().startswith("sep=")]
-        if any("\0" in line for line in opening):
-            raise ValueError("it holds NUL characters, so it is not UTF-8 text. Save it as 'CSV UTF-8'")
         separator = _separator(opening)
         file.seek(0)
         if separator is None:
@@ -112,10 +130,12 @@ def _clean(cell: str) -> str:
 def _clean_column(cells: pd.Series) -> pd.Series:
     values = {cell: _clean(cell) for cell in cells.unique()}
     # One blank makes pandas save a column of whole numbers as 1.0, 2.0 and so on.
-    if all(re.fullmatch(r"(-?\d+(\.00?)?)?", value) for value in values.values()):
-        values = {cell: value.partition(".")[0] for cell, value in values.items()}
-    elif all(re.fullmatch(r"(-?\d+(\.\d+)?)?", value) for value in values.values()):
-        values = {cell: value.removesuffix(".0") for cell, value in values.items()}
+    numbers = {cell: value for cell, value in values.items() if re.fullmatch(r"-?\d+(\.\d+)?", value)}
+    if all(cell in numbers or value in ("", "NA") or is_placeholder(value) for cell, value in values.items()):
+        are_whole = all(re.fullmatch(r"-?\d+(\.00?)?", value) for value in numbers.values())
+        values |= {
+            cell: value.partition(".")[0] if are_whole else value.removesuffix(".0") for cell, value in numbers.items()
+        }
     return cells.map(values).astype(object)
 
 
@@ -175,27 +195,40 @@ def _reading(path: Path) -> Iterator[None]:
         check_limit(path, path.stat().st_size, "bytes of table", _SHORTEN)
         yield
     except UnicodeError as error:
-        raise LtmedError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8', or as .xlsx.") from error
+        raise LtmedError(
+            f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as 'CSV UTF-8', or as .xlsx."
+        ) from error
     except (OSError, ValueError, csv.Error, zipfile.BadZipFile) as error:
         raise LtmedError(f"Cannot read the table {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _rows(path: Path) -> dict[str, _Rows]:
-    return _workbook_rows(path) if path.suffix.lower() in WORKBOOK_SUFFIXES else {"": _text_rows(path)}
+def _rows(path: Path) -> tuple[dict[str, _Rows], str]:
+    """Each sheet's rows, and the encoding of a text file."""
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return _workbook_rows(path), ""
+    rows, encoding = _text_rows(path)
+    return {"": rows}, encoding
 
 
 def read_sheets(path: Path, names_image: Callable[[str], bool] = lambda cell: False) -> dict[str, pd.DataFrame]:
-    """Each sheet of a file by name, indexed by row number. Only a workbook has more than one."""
+    """Each sheet of a file by name, indexed by row number. Only a workbook has more than one.
+
+    A text file's sheet has its `encoding` in `attrs`.
+    """
     with _reading(path):
         if path.suffix.lower() == ".parquet":
             return {"": frame_as_text(_parquet(path))}
-        return {name: _with_header(rows, names_image) for name, rows in _rows(path).items()}
+        sheets, encoding = _rows(path)
+        tables = {name: _with_header(rows, names_image) for name, rows in sheets.items()}
+    for table in tables.values():
+        table.attrs["encoding"] = encoding
+    return tables
 
 
 def read_cells(path: Path) -> dict[str, pd.DataFrame]:
     """Each sheet of a text file or a workbook, without its empty rows, and with no header taken."""
     with _reading(path):
-        sheets = {name: [list(map(_clean, row)) for row in rows.values()] for name, rows in _rows(path).items()}
+        sheets = {name: [list(map(_clean, row)) for row in rows.values()] for name, rows in _rows(path)[0].items()}
     return {
         name: pd.DataFrame(dict(enumerate(zip_longest(*filter(any, rows), fillvalue=""))), dtype=object)
         for name, rows in sheets.items()
