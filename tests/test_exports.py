@@ -62,6 +62,15 @@ def test_a_placeholder_among_findings_is_not_health(examine):
     assert data.classes == ["a", "b"] and data.source.findings.tolist() == [[1, 1], [1, 0], [-1, 1], [0, 0]] * 8
 
 
+def test_a_column_of_notes_is_no_finding(examine):
+    assert examine({"a": [0, 1] * 20, "b": [1, 1, 0, 0] * 10, "letter": ["n/a", ""] * 20}).source.labels.shape == (
+        40,
+        2,
+    )
+    for note in ("pending", "checked"):
+        assert labels_of(examine({"a": [0, 1] * 20, "b": [1, 0] * 20, "letter": note})) == ["b", "a"] * 20
+
+
 def test_a_placeholder_does_not_contradict_a_label(examine):
     data = examine({"image": NAMES * 2, "dx": ["?"] * 40 + ["a", "b"] * 20})
     assert labels_of(data) == ["a", "b"] * 20 and not blocking(data)
@@ -69,7 +78,17 @@ def test_a_placeholder_does_not_contradict_a_label(examine):
 
 @pytest.mark.parametrize(
     "remark",
-    ["cyst?", "polyp, but ask Jo", "cyst; see letter", "photo is blurred", "MRN 4471", "4471902", "Termin 3.4.2021"],
+    [
+        "cyst?",
+        "polyp, but ask Jo",
+        "cyst; see letter",
+        "photo is blurred",
+        "MRN 4471",
+        "4471902",
+        "Termin 3.4.2021",
+        "cyst\nleft side",
+        "<b>cyst</b>&nbsp;",
+    ],
 )
 def test_a_remark_is_refused_with_its_row_and_reaches_no_report(remark, examine):
     columns = {"dx": [*COMMON, "cyst", remark, "cyst", "polyp"]}

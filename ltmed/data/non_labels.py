@@ -33,13 +33,16 @@ _PLACEHOLDER = re.compile(
     r"|tb[acd]|pending|to ?(be )?(do|label(l?ed)?|sort(ed)?|check(ed)?|review(ed)?|determined|confirmed)"
 )
 _DASHES = "\u2013\u2014\u2212-"
+_PUNCTUATION = re.compile(rf"[\s_?.()\[\]{_DASHES}]+")
 
 
 def is_placeholder(name: str) -> bool:
     """Whether `name`, taken by itself, says that there is no label."""
-    words = " ".join(re.split(rf"[\s_?.()\[\]{_DASHES}]+", plain(name))).strip()
-    is_bare = words in ("", "/", "n a")
-    return bool(name) and (is_bare or any(map(_PLACEHOLDER.fullmatch, (plain(name), words))))
+    text = plain(name)
+    words = _PUNCTUATION.sub(" ", text).strip()
+    return bool(name) and bool(
+        words in ("", "/", "n a") or _PLACEHOLDER.fullmatch(text) or _PLACEHOLDER.fullmatch(words)
+    )
 
 
 def placeholders(names: Collection[str], kept: Collection[str] = ()) -> set[str]:
@@ -63,6 +66,7 @@ _CONVERSATION = re.compile(
 )
 _IDENTIFIER = re.compile(r"\d{6}|[a-z][ .:#]+\d{5}|\b\d{1,4}([-/.])\d\d?\1(19|20)\d\d\b|\b(19|20)\d\d-\d\d-\d\d|\w@\w")
 _DISEASE_CODE = re.compile(r"\b(o?mim|orpha(net)?|snomed( ct)?|sct(id)?|hpo?|mondo|doid|umls)[ :#_]*c?\d+")
+_DECORATION = re.compile(r"</?[a-z]+ ?/?>|&nbsp;?|\*+|\x1b\[[\d;]*m|[\n\r\t].*", re.DOTALL)
 _FEW = 0.1  # Of the rows.
 
 
@@ -70,7 +74,11 @@ def remarks(counts: Counter[str], kept: Collection[str] = ()) -> set[str]:
     """The labels that read like remarks, given the number of rows with each."""
     few = max(2, _FEW * counts.total())
     texts = {name: _DISEASE_CODE.sub("", plain(name)) for name in counts if plain(name) not in kept}
-    found = {name for name, text in texts.items() if _CONVERSATION.search(text) and counts[name] <= few}
+    spoken = {name for name, text in texts.items() if _CONVERSATION.search(text)}
+    known = set(map(plain, counts))
+    undecorated = {name: plain(_DECORATION.sub("", name)) for name in texts}
+    decorated = {name for name, text in undecorated.items() if text and text != plain(name) and text in known}
+    found = {name for name in spoken | decorated if counts[name] <= few}
     numbered = {name for name, text in texts.items() if _IDENTIFIER.search(text)}
     # Where many rows have long numbers, those are the classes' codes.
     return found | numbered if sum(counts[name] for name in numbered) <= few else found

@@ -20,6 +20,7 @@ from .exports import check_box_fields
 from .labels import flag_code, flag_share
 from .matching import FileIndex
 from ...errors import LtmedError, look_up, some
+from ...targets import UNKNOWN
 
 # %% ../../../nbs/api/data/tables/columns.ipynb #9fd0d028
 Named = str | Sequence[str] | None
@@ -153,11 +154,14 @@ def find_label_columns(table: pd.DataFrame) -> list[str]:
     free = [name for name in table if (table[name] != "").any() and not any(test(name) for test in others_roles)]
     free = [name for name in free if not (headers.may_be_subject_header(name) and table[name].is_unique)]
     named = [name for name in free if headers.is_label_header(name)]
+    free = [name for name in free if not all(flag_code(cell) == UNKNOWN for cell in set(table[name]) - {""})]
     if fields := check_box_fields(table):  # REDCap adds the state of each form.
         boxes = {name for field in fields.values() for name in field}
         free = [name for name in free if name not in boxes and not re.fullmatch(r"Complete\?.*|\w+_complete", name)]
     # One slip of the pen must not hide a class; reading the column will name its row.
     flags = [name for name in free if flag_share(table[name][table[name] != ""]) >= 0.9]
+    # With no box left unchecked, `checked` is somebody's note.
+    flags = [name for name in flags if set(map(plain, table[name].unique())) - {""} != {"checked"}]
     others = [name for name in free if name not in flags and table[name].nunique() > 1]
     if len(named) == 1:
         return named

@@ -44,7 +44,7 @@ is_reader_header = _matcher(
 is_box_header = _matcher("(b?box)?([xy](min|max|[012])?|(min|max)[xy])")
 is_detail_header = _matcher(
     r"(patient)?(age|sex|gender)(approx|years)?|(fe)?male|view(position)?|frontallateral|appa|laterality|side|eye"
-    r"|site|hospital|cent(re|er)|(study|exam)?date|notes?|comments?|width|height|fold|(unnamed|column)\d+|index"
+    r"|site|hospital|cent(re|er)|(study|exam)?date|notes?|comments?|remarks?|width|height|fold|(unnamed|column)\d+|index"
     r"|(created|updated)at|leadtime|annotationid|(redcap)?(eventname|repeatinstrument|repeatinstance|dataaccessgroup)"
     r"|(b?box)?([xy](min|max)|(min|max)[xy])"
 )

@@ -57,13 +57,14 @@ IMAGE_COLUMN, SPLIT_COLUMN = "image", "split folder"
 
 def with_paths(table: pd.DataFrame, path: Path, index: FileIndex, root: Path, wanted: str | None) -> pd.DataFrame:
     """The table at `path`, whose images are those of `index`, with paths from `root`, a split, and named rows."""
-    image_columns, found = find_image_column(table, index, wanted)
+    (image, *copies), found = find_image_column(table, index, wanted)
+    copies = [name for name in copies if flag_share(table[name]) < 1]  # 0 and 1 may name 0.png and 1.png by chance.
     folder = index.root.relative_to(root)
 
     def whole(name: str) -> str:
         return (folder / (index.names[found[name]] if found.get(name, -1) >= 0 else name)).as_posix() if name else ""
 
-    table = table.drop(columns=image_columns).assign(**{IMAGE_COLUMN: table[image_columns[0]].map(whole)})
+    table = table.drop(columns=[image, *copies]).assign(**{IMAGE_COLUMN: table[image].map(whole)})
     table[SPLIT_COLUMN] = split_in_name(path.parent.name)
     return table.set_axis([f"{row} of {path.parent.name}/{path.name}" for row in table.index])
 
