@@ -57,6 +57,14 @@ def test_the_other_labels_decide_about_na_and_a_dash(examine):
     assert examine({"stain": ["-", "+", "++", "?"] * 10}).classes == ["+", "++", "-"]
 
 
+def test_odd_cells_do_not_change_how_the_others_are_read(examine):
+    assert labels_of(examine({"edema": ["1", "0", "-1", "-"] * 10})) == ["1", "0"] * 10
+    data = examine({"dx": ["a b", "a", "b"] * 13 + ["do not use"]}, task="multi-label")
+    assert data.classes == ["a", "b"] and blocking(data) == [["row 41: do not use"]]
+    with pytest.raises(LtmedError, match="no usable image. 40 rows have none of the classes"):
+        examine({"a": "", "b": ""}, label_column="a,b", task="single-label")
+
+
 def test_a_placeholder_among_findings_is_not_health(examine):
     data = examine({"dx": ["a|b", "a", "n/a", "b|?", ""] * 8})
     assert data.classes == ["a", "b"] and data.source.findings.tolist() == [[1, 1], [1, 0], [-1, 1], [0, 0]] * 8
@@ -115,6 +123,11 @@ def test_rare_and_long_diagnoses_are_classes():
     assert not remarks(Counter(names) + Counter(normal=500)) and not placeholders(names)
     assert not remarks(Counter({"normal": 70, "needs review": 30}))
     assert not remarks(Counter({"naevus 400096001": 99, "melanoma 372244006": 1}))
+
+
+def test_many_record_numbers_are_still_no_classes():
+    numbers = {f"Akte {4471900 + number}" for number in range(20)}
+    assert remarks(Counter(numbers) + Counter(cyst=50, polyp=30)) == numbers
 
 
 def test_a_real_class_can_be_kept(examine):

@@ -51,7 +51,7 @@ def placeholders(names: Collection[str], kept: Collection[str] = ()) -> set[str]
     others = {plain(name) for name in names if name and name not in found}
     if any(re.fullmatch(r"\d?\++", name) for name in others):
         found = {name for name in found if name.strip(_DASHES)}
-    if all(re.fullmatch(r"na|[-\d.]+|yes|no|true|false", name) for name in others):
+    if all(re.fullmatch(r"na|[-\d. ]+|yes|no|true|false", name) for name in others):
         found |= {name for name in names if plain(name) == "na"}
     return {name for name in found if plain(name) not in kept}
 
@@ -80,8 +80,10 @@ def remarks(counts: Counter[str], kept: Collection[str] = ()) -> set[str]:
     decorated = {name for name, text in undecorated.items() if text and text != plain(name) and text in known}
     found = {name for name in spoken | decorated if counts[name] <= few}
     numbered = {name for name, text in texts.items() if _IDENTIFIER.search(text)}
-    # Where many rows have long numbers, those are the classes' codes.
-    return found | numbered if sum(counts[name] for name in numbered) <= few else found
+    rows = sum(counts[name] for name in numbered)
+    # Long numbers that many rows share, or that most rows have, are the classes' codes.
+    are_codes = rows > few and (rows >= 3 * len(numbered) or 2 * rows > counts.total())
+    return found if are_codes else found | numbered
 
 # %% ../../nbs/api/data/non_labels.ipynb #7842f247
 _KEEP = "If such a label is a real class, name it with --keep-labels."

@@ -150,6 +150,8 @@ def _split_cells(counts: Counter[str], task: str | None, kept: Collection[str]) 
     suspect = {cell for cell in remarks(counts, kept) if not is_annotation(cell)}
     suspect = {cell for cell in suspect if not any(plain(part) in kept for part in _parts(cell, "[|;,]"))}
     delimiter = _delimiter([cell for cell in counts if cell not in missing and cell not in suspect], task)
+    if delimiter == re.escape(" "):  # A remark's words are no findings.
+        whole |= suspect
     parts = {cell: [cell] if cell in whole else _parts(cell, delimiter) for cell in counts}
     spellings = _name_counts(parts, counts)
     missing |= placeholders(spellings, kept)
@@ -235,10 +237,11 @@ def read_labels(
     table = with_choices_as_classes(table)
     first = table.iloc[:, 0]
     if table.shape[1] == 1:
-        codes = set(_flag_codes(first)) if flag_share(first) == 1 else set()
+        marks = first.replace(dict.fromkeys(placeholders(first.unique(), kept), "?"))
+        codes = set(_flag_codes(marks)) if flag_share(marks) == 1 else set()
         if task == SINGLE_LABEL or not (codes >= {0, 1, _UNCERTAIN} or (codes and (uncertain or blank))):
             return read_names(first, task, kept)
-        flags = read_flags(table, uncertain, blank)
+        flags = read_flags(marks.to_frame(), uncertain, blank)
         return flags._replace(classes=["0", "1"], values=flags.values[:, 0].astype(np.int64))
     flags = read_flags(table, uncertain, blank)
     if task == SINGLE_LABEL:

@@ -77,7 +77,8 @@ def _reconciled(source: Source, task: str | None, readers: list[str]) -> tuple[n
 # %% ../../../nbs/api/data/tables/repeats.ipynb #fd119bce
 def one_row_per_image(source: Source, task: str | None, readers: list[str]) -> Source:
     """Without the rows that have no label, repeat another or contradict it. The table has a `place` and a `reader`."""
-    is_blank = (source.labels == UNKNOWN).reshape(len(source.table), -1).all(1)
+    is_unknown = source.labels == UNKNOWN
+    is_blank = is_unknown.all(1) if is_unknown.ndim == 2 else is_unknown
     problems = left_out("rows have no label", source.table["place"][is_blank].tolist())
     source = source.select(np.flatnonzero(~is_blank))
     table, notes = source.table, list(source.notes)
