@@ -109,6 +109,7 @@ DATA_OPTIONS = {
     "split_column": Option(_text, "the column that says train, val or test, or none"),
     "task": Option(_choice("single-label", "multi-label"), "single-label or multi-label, if the table leaves it open"),
     "uncertain": Option(_choice("unknown", "absent", "present"), "what -1 means: unknown, absent or present"),
+    "keep_labels": Option(_columns, "real classes that look like a placeholder or a remark, such as unknown"),
     "blank": Option(_choice("absent", "unknown"), "what a blank finding means: absent or unknown"),
     "ratio": Option(
         _number(float, 1, 1_000_000), "cut the training set to a long tail with this largest-to-smallest ratio"

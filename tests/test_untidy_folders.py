@@ -162,6 +162,17 @@ def test_masks_are_left_out_and_reported(image, mask):
     assert "24 files are masks" in str(data) and data.table["group"].nunique() == 24
 
 
+@pytest.mark.parametrize("lists_masks", [False, True])
+def test_a_table_labels_the_images_and_not_their_masks(lists_masks):
+    names = [f"images/{number}.png" for number in range(24)]
+    write_images(ROOT, names, (48, 48))
+    for number in range(24):
+        write_mask(f"masks/{number}.png", number)
+    cells = [*names, *(f"masks/{number}.png" for number in range(24))] if lists_masks else range(24)
+    labels = pd.DataFrame({"image": cells, "label": [kind(row) for row in range(len(cells))]})
+    assert ltmed.load_data(ROOT, labels=labels).table["image"].tolist() == names
+
+
 def test_photographs_called_mask_and_a_class_of_flat_images_stay():
     write_images(ROOT, [f"{name}/{number}.png" for name in ("mask", "tissue") for number in range(10)], (48, 48))
     for number in range(12):

@@ -7,6 +7,7 @@ __all__ = ['check_top_folders', 'patient_folders']
 
 # %% ../../nbs/api/data/levels.ipynb #8f0d0b80
 import re
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -54,21 +55,21 @@ def _looks_like_patients(names: list[str]) -> bool:
     return len(names) >= (5 if _is_numbered(names) else 20) and not all(map(_BATCH.fullmatch, names))
 
 
-def _patient_level(folders: pd.DataFrame, labels: pd.Series) -> int | None:
-    varied = [level for level in folders if folders[level].groupby(labels).nunique().max() > 1]
-    likely = [level for level in varied if _looks_like_patients(folders[level].dropna().unique().tolist())]
-    return next(iter(likely + varied), None)
+def _levels(folders: pd.DataFrame, test: Callable[[list[str]], bool]) -> list[int]:
+    return [level for level in folders if test(folders[level].dropna().unique().tolist())]
 
 
 def patient_folders(folders: pd.DataFrame, class_column: int) -> pd.Series:
     """Each image's patient folder, or a missing value. Paths of another depth may have it at another level."""
     labels, others = folders[class_column], folders.drop(columns=class_column)
     patients = pd.Series(None, folders.index, dtype=object)
-    overall = _patient_level(others, labels)
-    for _, alike in others.groupby(others.count(axis=1)):
-        level = _patient_level(alike, labels[alike.index])
-        # A rare class with one patient has no level that varies.
-        present = [] if overall is None else [one for one in alike if one <= overall and alike[one].count()]
-        if (level := max(present, default=None) if level is None else level) is not None:
-            patients[alike.index] = alike[level]
+    varied = [level for level in others if others[level].groupby(labels).nunique().max() > 1]
+    has_patients = bool(_levels(others[varied], _looks_like_patients))
+    for _, alike in others.groupby(others.count(axis=1)) if varied else ():
+        choices = _levels(alike, _looks_like_patients)
+        if has_patients:  # A rare class may have too few to show which level they are.
+            choices += _levels(alike, _is_numbered)
+        choices += [level for level in reversed(_levels(alike, bool)) if level <= varied[0]]
+        if choices:
+            patients[alike.index] = alike[choices[0]]
     return patients

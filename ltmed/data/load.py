@@ -23,6 +23,7 @@ from .dataloaders import read_dataloaders
 from .dataset import ImageData, Problem, Source
 from .folders import read_folder
 from .hierarchy import read_hierarchy
+from .names import join_by_names
 from .non_labels import kept_names, without_placeholder_classes
 from .npz import read_npz
 from .tables.columns import is_off
@@ -70,6 +71,13 @@ def _refuse_archive(given: object) -> None:
         raise LtmedError(f"{path} is an archive: unpack it first, and give what it holds.")
 
 
+def _read_class_folders(data: Any, labels: Any, level: int, options: TableOptions) -> Source:
+    if labels is not None or not (isinstance(data, str | Path) and Path(data).expanduser().is_dir()):
+        raise LtmedError("--class-level takes the classes from folders. Give it a folder, and no --labels.")
+    _refuse_table_options(options)
+    return read_folder(Path(data).expanduser(), not is_off(options.group_column), level)
+
+
 def _read_path(path: Path, request: Request, options: TableOptions) -> Source:
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         return read_table(path, FileIndex(path.parent), options)
@@ -114,6 +122,15 @@ def _settled(problem: Problem, drop_unusable: bool) -> Problem:
         return problem
     ending = "They are left out." if drop_unusable else "Fix them, or leave them out with --drop-unusable."
     return replace(problem, message=f"{problem.message} {ending}", blocking=not drop_unusable)
+
+
+def _with_named_patients(source: Source, pattern: str | None, options: TableOptions) -> Source:
+    has_own_files = isinstance(source.images, list) and source.protocol is None
+    if has_own_files and not is_off(options.group_column):
+        return join_by_names(source, pattern) if len(source.table) else source
+    if pattern:
+        raise LtmedError("--group-pattern needs image files of your own, and no --group-column none.")
+    return source
 
 
 def _grouping_notes(source: Source) -> list[str]:
@@ -169,17 +186,21 @@ def examine_data(
     unlabelled: str | None = None,
     hierarchy: Any = None,
     hold_out: str | list[str] | None = None,
+    group_pattern: str | None = None,
+    class_level: int | None = None,
     **table_options: Any,
 ) -> ImageData:
     """The data with all its problems listed, blocking ones included. Options are already checked."""
     keep_labels = sorted(kept_names(table_options.pop("keep_labels", None), hold_out))
     options = TableOptions(keep_labels=keep_labels, **table_options)
-    source = _find_source(
-        data, labels, Request(size or 28, ratio, drop_overlap, split_lists, options.uncertain), options
-    )
+    if class_level:
+        source = _read_class_folders(data, labels, class_level, options)
+    else:
+        request = Request(size or 28, ratio, drop_overlap, split_lists, options.uncertain)
+        source = _find_source(data, labels, request, options)
     source = without_placeholder_classes(source, kept_names(keep_labels, options.label_column))
     classes, merged, problems = merge_spellings(source.classes, source.labels)
-    source = source.labelled(classes, merged)
+    source = _with_named_patients(source.labelled(classes, merged), group_pattern, options)
     size = size or PRESETS["quick"].size
     if isinstance(source.images, list):
         source = read_files(source, size, not is_off(options.group_column))

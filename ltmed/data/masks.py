@@ -53,7 +53,7 @@ def _spread(rows: Sequence[int]) -> Sequence[int]:
 
 
 def find_masks(root: Path, names: Sequence[str], labels: Sequence[str] | None = None) -> set[str]:
-    """The masks among the files `names` under `root`. Without `labels`, only words that name masks count."""
+    """The masks among the files `names`, from `root`. Without `labels`, only words that name masks count."""
 
     @cache
     def looks_drawn(row: int) -> bool:

@@ -10,13 +10,14 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
 
 from ..images import IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_image
+from ..masks import find_masks
 from .exports import path_in_address, upload_form, uploaded_name
-from ..walk import files_below
+from ..walk import files_below, nested_copies
 
 # %% ../../../nbs/api/data/tables/matching.ipynb #2ce1ff26
 AMBIGUOUS = -1
@@ -68,15 +69,29 @@ class FileIndex:
         """A file's absolute path."""
         return os.path.join(self.root, self.names[number])  # noqa: PTH118
 
+    @cached_property
+    def masks(self) -> set[str]:
+        """The names of the files that are [masks](../masks.ipynb)."""
+        return find_masks(self.root, self.names[: self.listed])
+
+    @cached_property
+    def _bystanders(self) -> set[str]:
+        """Files that a name does not mean if it also fits another."""
+        return self.masks | nested_copies(self.root, self.names[: self.listed])
+
+    def _only_one(self, numbers: list[int]) -> int:
+        meant = [number for number in numbers if self.names[number] not in self._bystanders] if numbers[1:] else numbers
+        return meant[0] if len(meant) == 1 else AMBIGUOUS
+
     def _index_endings(self, depth: int, form: _Form) -> dict[str, int]:
         """Files by their last `depth` parts, or for 0 by their whole path within the root."""
-        index: dict[str, int] = {}
+        index: dict[str, list[int]] = {}
         above = self.root.as_posix()
         for number, name in enumerate(self.names[: self.listed]):
             ending = "/".join(f"{above}/{name}".split("/")[-depth:]) if depth else name
             for key in {form(ending), form(without_suffix(ending))}:
-                index[key] = AMBIGUOUS if key in index else number
-        return index
+                index.setdefault(key, []).append(number)
+        return {key: self._only_one(numbers) for key, numbers in index.items()}
 
     def _by_ending(self, name: str, form: _Form, may_be_moved: bool) -> int | None:
         parts = _parts(name)

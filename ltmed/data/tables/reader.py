@@ -166,6 +166,11 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     (image, *copies), found = columns.find_image_column(table, index, options.image_column)
     files = table[image].map(found)
     problems = _rows_without_files(table, table[image], files)
+    masks = [number for number, file in enumerate(index.names) if file in index.masks]
+    # A table of nothing but masks asks for them.
+    if not (is_mask := files.isin(masks))[files >= 0].all():
+        problems += left_out("rows name a mask", _located(table[image][is_mask]))
+        files = files.mask(is_mask)
     table, files = table[files >= 0], files[files >= 0].astype(int)
     if table.empty:
         raise LtmedError(f"No row names exactly one file. {problems[0]} Put the folders into {image!r}.")
