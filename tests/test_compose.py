@@ -142,7 +142,8 @@ def test_stored_training_features_are_saved_only_on_request(data):
     study = ltmed.compare(data, "knn,worse=pc_softmax:tau=-50", 1, out="study", **TINY)
     assert study.winner == "knn" and json.loads(Path("study/model/model.json").read_text())["method"] == "worse"
     assert study.model().description["method"] == "worse" and "saved model is that of worse" in study.report
-    assert len(study.model("knn").weights["head.bank"]) == 112 and "each training image" in study.model("knn").card
+    assert len(study.model("knn").weights["head.bank"]) == data.counts().sum()
+    assert "each training image" in study.model("knn").card
     alone = ltmed.compare(data, "knn", 1, out="alone", **TINY)
     with pytest.raises(LtmedError, match="No model is saved"):
         alone.model()
