@@ -8,6 +8,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
+import tifffile
 from conftest import TINY, shared, write_dicom, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,6 +66,19 @@ def test_twelve_bits_survive_in_colour_and_alpha_files(name, channels):
         imagecodecs.png_encode(deep) if name == "a.png" else imagecodecs.tiff_encode(deep, photometric="rgb")
     )
     assert np.array_equal(ltmed.read_image(name), SHOWN)
+
+
+@pytest.mark.parametrize(("compression", "extra"), [(None, []), ("lzw", []), ("lzw", ["unspecified"])])
+@pytest.mark.parametrize("is_planar", [False, True])
+def test_a_twelve_bit_colour_tiff_matches_its_eight_bit_copy_in_every_layout(compression, is_planar, extra):
+    colours = np.dstack([SHOWN, 255 - SHOWN, SHOWN // 2]).reshape(8, 32, 3)
+    deep = np.rint(np.dstack([colours, *[SHOWN.reshape(8, 32)] * len(extra)]) * 4095 / 255).astype(np.uint16)
+    layout = {"planarconfig": "separate" if is_planar else "contig", "compression": compression, "extrasamples": extra}
+    for orientation in range(1, 9):
+        stored, tags = np.moveaxis(deep, -1, 0) if is_planar else deep, [(274, "H", 1, orientation, True)]
+        tifffile.imwrite("deep.tif", stored, photometric="rgb", extratags=tags, **layout)
+        Image.fromarray(colours.astype(np.uint8)).save("plain.tif", tiffinfo={274: orientation})
+        assert np.array_equal(ltmed.read_image("deep.tif"), ltmed.read_image("plain.tif"))
 
 
 def test_a_deep_tiff_with_white_as_zero_is_inverted():

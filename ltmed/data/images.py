@@ -53,13 +53,16 @@ def _stretched(stored: np.ndarray) -> np.ndarray:
 
 def _with_low_bits(image: Any, path: str | Path) -> Image.Image:
     """Pillow keeps only the high byte of deep colour, which for 12-bit data is nearly black."""
-    if image.mode not in ("RGB", "RGBA", "LA") or ";16" not in str(image.tile[0][3]):
+    if image.mode not in ("RGB", "RGBA") or ";16" not in str(image.tile[0].args):
         return image
     import imagecodecs
 
     stored = (imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode)(Path(path).read_bytes())
+    if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
+        stored = np.moveaxis(stored, 0, -1)
     colours = 1 if stored.shape[-1] == 2 else 3
-    if stored.shape[:2] != image.size[::-1] or stored[..., :colours].max() >= 2**14:
+    stored = stored[..., : colours + (image.mode == "RGBA")]  # A further channel of no stated meaning is no alpha.
+    if stored[..., :colours].max() >= 2**14:
         return image
     shown = Image.fromarray(
         np.dstack([_stretched(stored[..., :colours]), (stored[..., colours:] >> 8).astype(np.uint8)])
