@@ -19,7 +19,7 @@ from pydicom.encaps import encapsulate
 import ltmed
 from ltmed import LtmedError
 from ltmed.data import cache, store
-from ltmed.data.images import open_picture, to_square
+from ltmed.data.images import is_image, open_picture, to_square
 
 RAMP = np.linspace(0, 4095, 256).round().astype(np.uint16).reshape(16, 16)
 SHOWN = np.arange(256).reshape(16, 16, 1)
@@ -146,6 +146,128 @@ def test_compressed_dicom_decodes_and_damage_is_one_message(syntax, encode):
     np.testing.assert_allclose(ltmed.read_image("scan.dcm"), SHOWN, atol=1)
     with pytest.raises(LtmedError, match="Cannot read the image damaged.dcm"):
         ltmed.read_image("damaged.dcm")
+
+
+@pytest.mark.parametrize(
+    ("photometric", "header"),
+    [("YBR_FULL_422", header) for header in ("none", "Adobe", "JFIF and Adobe")]
+    + [("RGB", header) for header in ("Adobe", "JFIF and Adobe", "untransformed")],
+)
+@pytest.mark.filterwarnings("ignore:The .0028,0004.")
+def test_a_dicom_jpeg_has_its_colours_converted_once(photometric, header):
+    pixels = np.full((16, 16, 3), (180, 70, 40), np.uint8)
+    Image.fromarray(pixels).save("plain.jpg", quality=95, keep_rgb=header == "untransformed")
+    stream = Path("plain.jpg").read_bytes()
+    jfif, adobe = stream[2:20], b"\xff\xee\x00\x0eAdobe\x00\x64" + bytes(4) + b"\x01"
+    markers = {"none": b"", "Adobe": adobe, "JFIF and Adobe": jfif + adobe, "untransformed": jfif}
+    dataset = write_dicom("skin.dcm", pixels, "RGB", PhotometricInterpretation=photometric)
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
+    dataset.add_new("PixelData", "OB", encapsulate([stream[:2] + markers[header] + stream[20:]]))
+    dataset.save_as("skin.dcm", enforce_file_format=True)
+    np.testing.assert_allclose(ltmed.read_image("skin.dcm").astype(int), pixels, atol=2)
+
+
+def look_up_table(outputs, first, bits, word):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [len(outputs), first, bits])
+    table.add_new("LUTData", *(("OW", outputs.astype(word).tobytes()) if word else ("US", outputs.tolist())))
+    return [table]
+
+
+@pytest.mark.parametrize("word", [None, "<u2", "u1"])
+@pytest.mark.parametrize("sequence", ["VOILUTSequence", "ModalityLUTSequence"])
+def test_a_long_table_of_bytes_is_applied_packed_or_not(sequence, word):
+    falling = 255 - np.rint(np.arange(4096) * 255 / 4095).astype(int)
+    write_dicom("table.dcm", RAMP + 7, **{sequence: look_up_table(falling, 7, 8, word)})
+    assert np.array_equal(ltmed.read_image("table.dcm"), 255 - SHOWN)
+
+
+@pytest.mark.parametrize("width", [0.02, 1, 3])
+def test_a_narrow_window_over_fractions_is_exact(width):
+    window = {"WindowCenter": width / 2, "WindowWidth": width}
+    write_dicom("map.dcm", RAMP, RescaleSlope=f"{width / 4095:.6e}", RescaleIntercept=0, **window)
+    assert np.array_equal(ltmed.read_image("map.dcm"), SHOWN)
+
+
+def write_floats(path, values, **tags):
+    dataset = write_dicom(path, np.zeros(values.shape, np.uint16), BitsAllocated=8 * values.itemsize, **tags)
+    del dataset.PixelData, dataset.BitsStored, dataset.HighBit, dataset.PixelRepresentation
+    setattr(dataset, "FloatPixelData" if values.itemsize == 4 else "DoubleFloatPixelData", values.tobytes())
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    dataset.save_as(path, enforce_file_format=True)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ({"WindowCenter": 0.5, "WindowWidth": 1}, [0, 0, 51, 204, 255]),
+        ({"WindowCenter": 1, "WindowWidth": 10}, [0, 76, 107, 122, 204]),
+        ({}, [0, 0, 61, 92, 255]),
+        ({"Modality": "CT", "RescaleSlope": 1000, "RescaleIntercept": 0}, [0, 0, 153, 230, 255]),
+    ],
+)
+def test_float_pixels_follow_their_window(kind, tags, expected):
+    write_floats("map.dcm", np.array([[np.nan, -1, 0.2, 0.8, 4]], kind), **tags)
+    np.testing.assert_allclose(ltmed.read_image("map.dcm").ravel(), expected, atol=1)
+
+
+@pytest.mark.parametrize(("value", "limit"), [(-3000, -2000), (-2000, -3000), (2**16 - 3000, 2**16 - 2000)])
+def test_a_range_of_padding_takes_no_part_in_the_scale(value, limit):
+    pixels = np.vstack([RAMP, np.linspace(-3000, -2000, 64).reshape(4, 16)]).astype(np.int16)
+    dataset = write_dicom("scan.dcm", pixels)
+    dataset.add_new("PixelPaddingValue", "SS" if value < 0 else "US", value)
+    dataset.add_new("PixelPaddingRangeLimit", "SS" if value < 0 else "US", limit)
+    dataset.save_as("scan.dcm", enforce_file_format=True)
+    write_floats("map.dcm", pixels.astype(np.float32), FloatPixelPaddingValue=-3e3, FloatPixelPaddingRangeLimit=-2e3)
+    for name in ("scan.dcm", "map.dcm"):
+        assert np.array_equal(ltmed.read_image(name), np.vstack([SHOWN, np.zeros((4, 16, 1))]))
+
+
+@pytest.mark.parametrize("encoding", ["implicit", "explicit", "big endian", "with file header"])
+def test_dicom_needs_no_preamble_and_no_extension(encoding):
+    dataset = write_dicom("whole.dcm", RAMP)
+    if encoding == "with file header":
+        Path("IM1").write_bytes(Path("whole.dcm").read_bytes()[132:])
+    else:
+        del dataset.file_meta
+        is_little = encoding != "big endian"
+        dataset.PixelData = RAMP.astype("<u2" if is_little else ">u2").tobytes()
+        dataset.save_as("IM1", implicit_vr=encoding == "implicit", little_endian=is_little)
+    assert b"DICM" not in Path("IM1").read_bytes()
+    assert is_image("IM1") and np.array_equal(ltmed.read_image("IM1"), SHOWN)
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"notes", bytes(200), b"\0\0\0\1Bud1", np.arange(8, 99, dtype="<u2").tobytes()]
+)
+def test_other_files_without_an_extension_are_no_images(content):
+    Path("other").write_bytes(content)
+    assert not is_image("other")
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "grey.dcm", "colour.png"])
+def test_hot_and_dead_pixels_do_not_set_the_scale(name):
+    pixels, expected = np.tile(RAMP + 9000, (2, 2)), np.tile(SHOWN, (2, 2, 1))
+    pixels[3, 3:6], expected[3, 3:6, 0] = [65_535, 40_000, 0], [255, 255, 0]
+    if name == "grey.dcm":
+        write_dicom(name, pixels)
+    else:
+        imagecodecs.imwrite(name, np.dstack([pixels] * 3) if name == "colour.png" else pixels)
+    assert np.array_equal(ltmed.read_image(name), expected)
+    # A model that was saved without a scale still sees the whole range.
+    np.testing.assert_allclose(ltmed.read_image(name, scale=None)[..., 0], pixels / 257, atol=1)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("deep", [False, True])
+def test_a_thumbnail_in_a_tiff_is_no_frame(is_first, deep):
+    pixels = np.dstack([RAMP if deep else SHOWN.astype(np.uint8)] * 3)
+    pages = [(pixels, 0), (np.zeros((4, 4, 3), np.uint8), 1)]
+    with tifffile.TiffWriter("slide.tif") as file:
+        for page, kind in pages[::-1] if is_first else pages:
+            file.write(page, subfiletype=kind, photometric="rgb")
+    assert np.array_equal(ltmed.read_image("slide.tif"), SHOWN)
 
 
 def test_ybr_becomes_rgb():

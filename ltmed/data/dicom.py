@@ -6,6 +6,7 @@
 __all__ = ['is_available', 'read_dicom']
 
 # %% ../../nbs/api/data/dicom.ipynb #e2cce659
+import io
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ import numpy as np
 import pydicom
 from PIL import Image
 from pydicom import uid
-from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi, apply_windowing, get_decoder, pixel_array
+from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_windowing, get_decoder, pixel_array
 
 from .limits import check_limit
+from .scales import CT, EACH_IMAGE, Levels, Scale, measure, own_range
 
 # %% ../../nbs/api/data/dicom.ipynb #e4bafce1
 _LOSSLESS = (uid.JPEGLossless, uid.JPEGLosslessSV1)
 _CODECS = (
-    dict.fromkeys([uid.JPEGExtended12Bit, *_LOSSLESS], "jpeg8_decode")
+    {uid.JPEGBaseline8Bit: "pillow"}
+    | dict.fromkeys([uid.JPEGExtended12Bit, *_LOSSLESS], "jpeg8_decode")
     | dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode")
     | dict.fromkeys([uid.JPEG2000, uid.JPEG2000Lossless], "jpeg2k_decode")
     | dict.fromkeys([uid.HTJ2K, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL], "jpeg2k_decode")
@@ -32,7 +35,18 @@ def is_available(syntax: str) -> bool:
     return syntax in _CODECS
 
 
+def _decode_baseline(encoded: bytes, runner: Any) -> bytearray:
+    image = Image.open(io.BytesIO(encoded), formats=["JPEG"])
+    if image.mode == "RGB" and "adobe_transform" not in image.info:
+        image.draft("YCbCr", image.size)  # This leaves the colours as they are stored, for pydicom to convert.
+    elif image.mode == "RGB" and (image.info["adobe_transform"] or "jfif" in image.info):
+        runner.set_option("photometric_interpretation", "RGB")  # Pillow converts these, so pydicom must not.
+    return bytearray(image.tobytes())
+
+
 def _decode_frame(encoded: bytes, runner: Any) -> bytearray:
+    if runner.transfer_syntax == uid.JPEGBaseline8Bit:
+        return _decode_baseline(encoded, runner)
     import imagecodecs
 
     codec = _CODECS[runner.transfer_syntax]
@@ -46,15 +60,17 @@ def _decode_frame(encoded: bytes, runner: Any) -> bytearray:
     return bytearray(frame.tobytes())
 
 
-def _plugin(syntax: uid.UID) -> str:
-    return "pillow" if syntax == uid.JPEGBaseline8Bit else __name__ if syntax in _CODECS else ""
-
-
 for _syntax in _CODECS:
     get_decoder(_syntax).add_plugin(__name__, (__name__, "_decode_frame"))
 
 # %% ../../nbs/api/data/dicom.ipynb #3d0bba8c
-_HOUNSFIELD_RANGE = (-1000, 1000)
+def _add_transfer_syntax(dataset: pydicom.FileDataset) -> None:
+    """Old files have no header, and are never compressed."""
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        is_little_endian = dataset.original_encoding[1]
+        dataset.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+        )
 
 
 def _lift_frame_settings(dataset: pydicom.Dataset) -> None:
@@ -68,37 +84,114 @@ def _lift_frame_settings(dataset: pydicom.Dataset) -> None:
         if name in dataset and dataset[name].is_empty:
             del dataset[name]
 
-
-def _brightness(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
-    values = apply_modality_lut(stored, dataset)
-    low: float
-    high: float
-    if dataset.get("VOILUTSequence"):
-        entries, first, bits = dataset.VOILUTSequence[0].LUTDescriptor
-        # pydicom would wrap values that lie beyond an 8-bit table.
-        inside = np.rint(values).astype(np.int64).clip(first, first + (entries or 2**16) - 1)
-        values, low, high = apply_voi(inside, dataset), 0, 2**bits - 1
-    elif "WindowCenter" in dataset and np.ravel(dataset.get("WindowWidth", 0))[0] > 0:
-        with np.errstate(over="ignore"):
-            low, high = apply_windowing(np.array([-np.inf, np.inf]), dataset)
-            values = apply_windowing(values, dataset)
-    elif dataset.get("Modality") == "CT" and dataset.BitsStored > 8:
-        low, high = _HOUNSFIELD_RANGE
-    elif dataset.get("BitsStored", 32) <= 8 and stored.dtype == np.uint8:
-        values, low, high = stored, 0, 2**dataset.BitsStored - 1
+# %% ../../nbs/api/data/dicom.ipynb #94c26245
+def _looked_up(values: np.ndarray, table: pydicom.Dataset, dataset: pydicom.Dataset) -> np.ndarray:
+    entries, first = table.LUTDescriptor[0] or 2**16, table.LUTDescriptor[1]
+    if isinstance(table.LUTData, bytes):
+        words = np.frombuffer(table.LUTData, "<u2" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">u2")
     else:
-        inside = values[stored != dataset.get("PixelPaddingValue")]
-        low, high = (float(inside.min()), float(inside.max())) if inside.size else (0, 1)
-    shown = ((values.astype(np.float32) - low) / ((high - low) or 1)).clip(0, 1)
+        words = np.array(table.LUTData, np.uint16, ndmin=1)
+    is_packed = table.LUTDescriptor[2] == 8 and len(words) < entries
+    outputs = words.astype("<u2").view(np.uint8) if is_packed else words
+    return outputs[(np.rint(values).astype(np.int64) - first).clip(0, entries - 1)]
+
+# %% ../../nbs/api/data/dicom.ipynb #1e031650
+_PADDING_PREFIXES = {"float32": "Float", "float64": "DoubleFloat"}
+
+
+def _is_padding(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
+    prefix = _PADDING_PREFIXES.get(stored.dtype.name, "")
+    ends = [dataset.get(f"{prefix}PixelPadding{name}") for name in ("Value", "RangeLimit")]
+    if ends[0] is None:
+        return ~np.isfinite(stored)
+    # Some scanners write the padding of signed pixels as an unsigned number, which the cast undoes.
+    stated = np.array([end for end in ends if end is not None]).astype(stored.dtype)
+    return ~np.isfinite(stored) | ((stored >= stated.min()) & (stored <= stated.max()))
+
+# %% ../../nbs/api/data/dicom.ipynb #68fe3297
+def _window(dataset: pydicom.Dataset) -> tuple[float, float] | None:
+    """The centre and the width of the first window."""
+    if "WindowCenter" not in dataset or not np.ravel(dataset.get("WindowWidth", 0))[0] > 0:
+        return None
+    return float(np.ravel(dataset.WindowCenter)[0]), float(np.ravel(dataset.WindowWidth)[0])
+
+
+def _windowed(values: np.ndarray, dataset: pydicom.Dataset) -> tuple[np.ndarray, float, float]:
+    """The window's output, and the outputs that stand for black and white."""
+    if "BitsStored" not in dataset or "PixelRepresentation" not in dataset:  # Float pixels have neither.
+        dataset.BitsStored, dataset.PixelRepresentation = 16, 0
+    with np.errstate(over="ignore"):
+        black, white = apply_windowing(np.array([-np.inf, np.inf]), dataset)
+        return apply_windowing(values, dataset), black, white
+
+
+def _use_exact_window(stored: np.ndarray, dataset: pydicom.Dataset, scale: Scale) -> None:
+    if (window := _window(dataset)) and dataset.get("VOILUTFunction", "LINEAR").upper() == "LINEAR":
+        has_small_steps = stored.itemsize > 1 and abs(dataset.get("RescaleSlope", 1)) < 1
+        is_visibly_off = has_small_steps and window[1] < 255 and scale is not None
+        if window[1] < 1 or stored.dtype.kind == "f" or is_visibly_off:
+            dataset.VOILUTFunction = "LINEAR_EXACT"
+
+# %% ../../nbs/api/data/dicom.ipynb #7870c3d0
+_HOUNSFIELD_RANGE = (-1000, 1000)
+
+
+def _kind(dataset: pydicom.Dataset) -> str:
+    return f"{dataset.get('Modality') or 'OT'} DICOM"
+
+
+def _stated_range(dataset: pydicom.Dataset) -> tuple[float, float] | None:
+    """The values that a deep file's header has shown as black and as white."""
+    if dataset.get("VOILUTSequence"):
+        entries, first, _ = dataset.VOILUTSequence[0].LUTDescriptor
+        return first, first + (entries or 2**16) - 1
+    if window := _window(dataset):
+        centre, width = window
+        is_for_whole_numbers = dataset.get("VOILUTFunction", "LINEAR").upper() == "LINEAR"
+        return centre - width / 2, centre + width / 2 - is_for_whole_numbers
+    return _HOUNSFIELD_RANGE if _kind(dataset) == CT else None
+
+
+def _values(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
+    if dataset.get("ModalityLUTSequence"):
+        return _looked_up(stored, dataset.ModalityLUTSequence[0], dataset)
+    return apply_modality_lut(stored, dataset)
+
+
+def _levels(stored: np.ndarray, values: np.ndarray, dataset: pydicom.Dataset, scale: Scale) -> Levels:
+    # A model without a scale was trained with only the one padding value left out.
+    inside = values[stored != dataset.get("PixelPaddingValue") if scale is None else ~_is_padding(stored, dataset)]
+    shown_range = _stated_range(dataset) or own_range(inside, keep_outliers=scale is None)
+    return measure(_kind(dataset), inside, *shown_range)
+
+
+def _brightness(stored: np.ndarray, dataset: pydicom.Dataset, scale: Scale) -> tuple[np.ndarray, Levels | None]:
+    _use_exact_window(stored, dataset, scale)
+    values, is_deep = _values(stored, dataset), dataset.get("BitsStored", 32) > 8
+    levels = _levels(stored, values, dataset, scale) if is_deep else None
+    if levels and scale and levels.kind in scale:
+        black, white = scale[levels.kind]
+    elif dataset.get("VOILUTSequence"):
+        table = dataset.VOILUTSequence[0]
+        values, black, white = _looked_up(values, table, dataset), 0, 2 ** table.LUTDescriptor[2] - 1
+    elif _window(dataset):
+        values, black, white = _windowed(values, dataset)
+    elif levels:
+        black, white = levels.black, levels.white
+    elif stored.dtype == np.uint8:
+        values, black, white = stored, 0, 2**dataset.BitsStored - 1
+    else:
+        black, white = own_range(values[stored != dataset.get("PixelPaddingValue")], keep_outliers=True)
+    shown = ((values.astype(np.float32) - black) / ((white - black) or 1)).clip(0, 1)
     is_inverse = dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
-    return 1 - shown if is_inverse else shown
+    return np.where(np.isnan(stored), 0, 1 - shown if is_inverse else shown), levels
 
-
-def _shown(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
+# %% ../../nbs/api/data/dicom.ipynb #725ac7e7
+def _shown(stored: np.ndarray, dataset: pydicom.Dataset, scale: Scale) -> tuple[np.ndarray, Levels | None]:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(stored, dataset)[..., :3]
-        return colours / (255 if colours.max() < 256 else 65_535)
-    return stored / (2**dataset.BitsStored - 1) if stored.ndim == 3 else _brightness(stored, dataset)
+        return colours / (255 if colours.max() < 256 else 65_535), None
+    return (stored / (2**dataset.BitsStored - 1), None) if stored.ndim == 3 else _brightness(stored, dataset, scale)
 
 
 def _with_square_pixels(image: Image.Image, dataset: pydicom.Dataset) -> Image.Image:
@@ -112,18 +205,18 @@ def _with_square_pixels(image: Image.Image, dataset: pydicom.Dataset) -> Image.I
     return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def read_dicom(path: str | Path) -> tuple[Image.Image, str, str]:
-    """The picture, the patient's id and the study's."""
+def read_dicom(path: str | Path, scale: Scale = EACH_IMAGE) -> tuple[Image.Image, Levels | None, str, str]:
+    """The picture, its levels if it is grey and has more than 8 bits, the patient's id and the study's."""
     dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if "Rows" not in dataset:
         raise ValueError("it holds no picture")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
         raise ValueError(f"it has several frames ({frames}), and ltmed classifies single 2D images")
     check_limit("it", dataset.Rows * dataset.Columns, "pixels", "Shrink it")
-    if "TransferSyntaxUID" not in dataset.file_meta:  # Old files have no header, and are never compressed.
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+    _add_transfer_syntax(dataset)
     _lift_frame_settings(dataset)
-    stored = pixel_array(dataset, index=0, decoding_plugin=_plugin(dataset.file_meta.TransferSyntaxUID))
-    image = Image.fromarray(np.rint(255 * _shown(stored, dataset)).astype(np.uint8))
+    plugin = __name__ if is_available(dataset.file_meta.TransferSyntaxUID) else ""
+    shown, levels = _shown(pixel_array(dataset, index=0, decoding_plugin=plugin), dataset, scale)
+    image = Image.fromarray(np.rint(255 * shown).astype(np.uint8))
     patient, study = (str(dataset.get(name) or "").strip() for name in ("PatientID", "StudyInstanceUID"))
-    return _with_square_pixels(image, dataset), patient, study
+    return _with_square_pixels(image, dataset), levels, patient, study

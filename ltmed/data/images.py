@@ -4,19 +4,22 @@
 
 # %% auto #0
 __all__ = ['FORMATS', 'DICOM_SUFFIXES', 'IMAGE_SUFFIXES', 'VOLUME_SUFFIXES', 'SMALLEST_DRAFT', 'UnreadableImage', 'is_image',
-           'Picture', 'open_picture', 'read_image', 'scale_to', 'to_square']
+           'Picture', 'open_measured', 'open_picture', 'read_image', 'scale_to', 'to_square']
 
 # %% ../../nbs/api/data/images.ipynb #4bfd383c
 import math
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from .limits import LIMITS
+from .scales import COLOUR, EACH_IMAGE, GREY, Levels, Scale, measure, own_range
 from ..errors import LtmedError
 
 # %% ../../nbs/api/data/images.ipynb #2ab86d99
@@ -32,9 +35,13 @@ class UnreadableImage(LtmedError):
     reason = ""
 
 
+# Without its preamble, a file opens with an early tag of group 2 or 8, then a two-letter type or a short length.
+_DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\0[\0-\x18]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x18][A-Z]{2}", re.DOTALL)
+
+
 def _starts_like_dicom(path: str | Path) -> bool:
     with open(path, "rb") as file:  # noqa: PTH123
-        return file.read(132)[128:] == b"DICM"
+        return _DICOM_START.match(file.read(132)) is not None
 
 
 def is_image(path: str) -> bool:
@@ -44,37 +51,58 @@ def is_image(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK) and _starts_like_dicom(path)  # noqa: PTH113
 
 # %% ../../nbs/api/data/images.ipynb #a753d051
-def _stretched(stored: np.ndarray) -> np.ndarray:
-    values = stored.astype(np.float32)
-    if not np.isfinite(values).all():
+def _stretched(stored: np.ndarray, black: float, white: float) -> np.ndarray:
+    gain = 255 / (np.float32(white) - np.float32(black) or 1)
+    return np.rint((stored.astype(np.float32) - black) * gain).clip(0, 255).astype(np.uint8)
+
+
+def _levels_and_range(kind: str, stored: np.ndarray, scale: Scale) -> tuple[Levels, Sequence[float]]:
+    if not np.isfinite(stored).all():
         raise ValueError("it holds values that are not finite")
-    return np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
+    own = own_range(stored, keep_outliers=scale is None)
+    return measure(kind, stored, *own), (scale or {}).get(kind, own)
 
 
-def _with_low_bits(image: Any, path: str | Path) -> Image.Image:
+def _from_deep_grey(image: Image.Image, scale: Scale) -> tuple[Image.Image, Levels]:
+    tags = getattr(image, "tag_v2", {})
+    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # Pillow inverts only shallow TIFFs.
+    ImageOps.exif_transpose(image, in_place=True)
+    stored = np.asarray(image)
+    levels, shown_range = _levels_and_range(GREY, stored, scale)
+    grey = _stretched(stored, *shown_range)
+    return Image.fromarray(255 - grey if white_is_zero else grey), levels
+
+
+def _from_deep_colour(image: Any, path: str | Path, scale: Scale) -> tuple[Image.Image, Levels]:
     """Pillow keeps only the high byte of deep colour, which for 12-bit data is nearly black."""
-    if image.mode not in ("RGB", "RGBA") or ";16" not in str(image.tile[0].args):
-        return image
     import imagecodecs
 
-    stored = (imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode)(Path(path).read_bytes())
+    content = Path(path).read_bytes()
+    stored = (
+        imagecodecs.png_decode(content) if image.format == "PNG" else imagecodecs.tiff_decode(content, image.tell())
+    )
     if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
         stored = np.moveaxis(stored, 0, -1)
     colours = 1 if stored.shape[-1] == 2 else 3
     stored = stored[..., : colours + (image.mode == "RGBA")]  # A further channel of no stated meaning is no alpha.
-    if stored[..., :colours].max() >= 2**14:
-        return image
-    shown = Image.fromarray(
-        np.dstack([_stretched(stored[..., :colours]), (stored[..., colours:] >> 8).astype(np.uint8)])
-    )
+    levels, shown_range = _levels_and_range(COLOUR, stored[..., :colours], scale)
+    if levels.white >= 2**14 and COLOUR not in (scale or {}):
+        return image, levels
+    alpha = (stored[..., colours:] >> 8).astype(np.uint8)
+    shown = Image.fromarray(np.dstack([_stretched(stored[..., :colours], *shown_range), alpha]))
     shown.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return shown
+    return shown, levels
 
 
-def _as_shown(image: Image.Image, white_is_zero: bool = False) -> np.ndarray:
+def _in_eight_bits(image: Any, path: str | Path, scale: Scale) -> tuple[Image.Image, Levels | None]:
     if image.mode.startswith(("I", "F")):
-        grey = _stretched(np.asarray(image))[..., None]
-        return 255 - grey if white_is_zero else grey
+        return _from_deep_grey(image, scale)
+    if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args):
+        return _from_deep_colour(image, path, scale)
+    return image, None
+
+# %% ../../nbs/api/data/images.ipynb #5de4c3b6
+def _as_shown(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     if image.mode == "L":
@@ -93,37 +121,49 @@ class Picture(NamedTuple):
     study: str = ""
 
 
-def _open(path: str | Path, side: int | None) -> Picture:
+def _seek_only_frame(image: Any) -> None:
+    # Cameras put a preview in a second frame of a JPEG, which Pillow calls MPO.
+    if getattr(image, "n_frames", 1) == 1 or image.format == "MPO":
+        return
+    frames = []
+    if image.format == "TIFF":  # The lowest bit of this tag marks a reduced copy of another page.
+        pages = ImageSequence.Iterator(image)
+        frames = [page.tell() for page in pages if not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1]
+    if len(frames) != 1:
+        raise ValueError("it has several frames, and ltmed classifies single 2D images")
+    image.seek(frames[0])
+
+
+def _open(path: str | Path, side: int | None, scale: Scale) -> tuple[Picture, Levels | None]:
     name = str(path).lower()
     if name.endswith(VOLUME_SUFFIXES):
         raise ValueError("it is a volume, and ltmed classifies single 2D images")
     if name.endswith(DICOM_SUFFIXES) or _starts_like_dicom(path):
         from ltmed.data.dicom import read_dicom  # Slow to import, and most data does without it.
 
-        image, patient, study = read_dicom(path)
-        return Picture(_as_shown(image), sorted(image.size), patient, study)
+        image, levels, patient, study = read_dicom(path, scale)
+        return Picture(_as_shown(image), sorted(image.size), patient, study), levels
     with Image.open(path, formats=["JPEG", "PNG", "TIFF", "BMP", "WEBP"]) as image:
-        # Cameras put a preview in a second frame of a JPEG, which Pillow calls MPO.
-        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-            raise ValueError("it has several frames, and ltmed classifies single 2D images")
+        _seek_only_frame(image)
         sides = sorted(image.size)
         if side:
             width, height = (math.ceil(length * side / sides[1]) for length in image.size)
             image.draft(None, (width, height))
-        white_is_zero = getattr(image, "tag_v2", {}).get(262) == 0  # Pillow inverts only shallow TIFFs.
-        (whole := _with_low_bits(image, path) if image.format in ("PNG", "TIFF") else image).load()
+        whole, levels = _in_eight_bits(image, path, scale)
         ImageOps.exif_transpose(whole, in_place=True)
-        return Picture(_as_shown(whole, white_is_zero), sides)
+        return Picture(_as_shown(whole), sides), levels
 
 # %% ../../nbs/api/data/images.ipynb #1d1c40c5
 SMALLEST_DRAFT = 256
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # It comes at half our stated limit.
 
 
-def open_picture(path: str | Path, side: int | None = None) -> Picture:
-    """A file's picture. If it is to be shrunk to `side`, a large JPEG comes already reduced."""
+def open_measured(
+    path: str | Path, side: int | None = None, scale: Scale = EACH_IMAGE
+) -> tuple[Picture, Levels | None]:
+    """A file's picture, and its levels if it has more than 8 bits."""
     try:
-        return _open(path, side and max(side, SMALLEST_DRAFT))
+        return _open(path, side and max(side, SMALLEST_DRAFT), scale)
     except Exception as error:  # Each decoder has errors of its own for a damaged file.
         reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:200]
         if isinstance(error, Image.UnidentifiedImageError):
@@ -135,9 +175,14 @@ def open_picture(path: str | Path, side: int | None = None) -> Picture:
         raise failure from error
 
 
-def read_image(path: str | Path) -> np.ndarray:
+def open_picture(path: str | Path, side: int | None = None, scale: Scale = EACH_IMAGE) -> Picture:
+    """A file's picture. If it is to be shrunk to `side`, a large JPEG comes already reduced."""
+    return open_measured(path, side, scale)[0]
+
+
+def read_image(path: str | Path, scale: Scale = EACH_IMAGE) -> np.ndarray:
     """An image as uint8, height x width x channels: one channel if it is grey, else three."""
-    return np.array(open_picture(path).pixels)
+    return np.array(open_picture(path, scale=scale).pixels)
 
 # %% ../../nbs/api/data/images.ipynb #5d5f48c9
 def scale_to(pixels: np.ndarray, side: int) -> np.ndarray:
