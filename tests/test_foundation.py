@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +13,17 @@ import torch
 from conftest import TINY, differing, split_images, stages
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load, save_file
 from torch.nn.functional import normalize
 
 import ltmed
 from ltmed import LtmedError
 from ltmed.methods.registry import METHODS
+from ltmed.models import layout
 from ltmed.models.adapters import with_adapters, with_lora
-from ltmed.models.backbones import create_backbone
+from ltmed.models.backbones import create_backbone, starting_backbone
+from ltmed.models.layers import trace_blocks
+from ltmed.models.network import Encoder, to_float
 from ltmed.models.shortcuts import for_inference
 from ltmed.options import OPTIONS, parse_options, with_config
 from ltmed.presets import PRESETS
@@ -151,6 +156,104 @@ def test_a_hub_backbone_trains_and_loads_without_its_source(save, data, tmp_path
     assert str(tmp_path) not in json.dumps(model.description) + study.report
     assert model.description["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
     assert any(torch.equal(weight, stored) for stored in model.weights.values())
+
+
+def save_small(folder, kind, processor=None, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    config = transformers.AutoConfig.for_model(kind, image_size=28, patch_size=14, **sizes, **settings)
+    (model := transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    processor = processor or {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return model.eval()
+
+
+def seen_pixels(module, size):
+    images = torch.randn(1, 3, size, size, requires_grad=True)
+    features = module.eval()(images)
+    (features * torch.randn_like(features)).sum().backward()
+    return int(images.grad.abs().sum((0, 1)).count_nonzero())
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "dinov2", "ijepa", "clip_vision_model"])
+def test_a_network_of_patches_sees_every_pixel(name):
+    if is_saved := not name.startswith("test_"):
+        save_small("weights", name)
+    name = str(Path("weights").resolve()) if is_saved else name
+    assert seen_pixels(starting_backbone(name, 38, is_saved).module, 38) == 38**2
+    # A model that was saved without `enlarged_to` is built as it was trained.
+    assert seen_pixels(create_backbone(name, 38, is_saved).module, 38) in (28**2, 32**2, 36**2)
+
+
+def test_a_size_of_whole_patches_changes_nothing():
+    assert [starting_backbone(name, 32, False).config for name in ("test_vit", "resnet10t")] == [None, None]
+
+
+def test_an_enlarged_backbone_trains_reloads_and_has_blocks(data):
+    study = ltmed.compare(data, "lift,ride", 1, **SMALL_VIT | {"size": 24, "epochs": 1, "tuning": "adapters"})
+    for method in ("ride", "lift"):
+        model = assert_reloads(study, method, data)
+    assert model.description["backbone_config"] == {"enlarged_to": 32}
+    assert len(trace_blocks(model.network, torch.rand(2, 3, 24, 24))) == 6
+
+
+@pytest.mark.parametrize("kind", ["ijepa", "vit"])
+def test_patches_are_averaged_only_without_a_class_token(kind, tmp_path):
+    images = torch.randn(2, 3, 28, 28)
+    tokens = save_small(tmp_path, kind)(images).last_hidden_state
+    backbone = starting_backbone(str(tmp_path), 28, True)
+    torch.testing.assert_close(backbone.module(images), tokens.mean(1) if kind == "ijepa" else tokens[:, 0])
+    stored_earlier = {key: backbone.config[key] for key in ("transformers", "mean", "std")}
+    torch.testing.assert_close(create_backbone(str(tmp_path), 28, True, stored_earlier).module(images), tokens[:, 0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"do_normalize": False},
+        {"do_rescale": False},
+        {"rescale_factor": 1 / 127.5, "image_mean": 1, "image_std": 2},
+    ],
+)
+def test_pixels_are_normalised_as_the_processor_does(settings, tmp_path):
+    from transformers import ViTImageProcessor
+
+    settings = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6], "do_resize": False} | settings
+    save_small(tmp_path, "vit", settings)
+    pixels = torch.randint(256, (2, 28, 28, 3), dtype=torch.uint8)
+    expected = ViTImageProcessor(**settings)(list(pixels.numpy()), return_tensors="pt")["pixel_values"]
+    backbone = starting_backbone(str(tmp_path), 28, True)._replace(module=torch.nn.Identity())
+    torch.testing.assert_close(Encoder(backbone, 28)(to_float(pixels)), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("renamed", "is_refused"),
+    [("", True), (".1.", True), ("cls_token", True), ("pooler", False), ("mask_token", False)],
+)
+def test_a_checkpoint_must_hold_every_weight_that_is_used(renamed, is_refused, tmp_path):
+    save_small(tmp_path, "dinov2" if renamed == "mask_token" else "vit")
+    weights = load(Path("model.safetensors").read_bytes())
+    assert any(renamed in key for key in weights)
+    save_file(
+        {f"student.{key}" if renamed in key else key: value for key, value in weights.items()}, "model.safetensors"
+    )
+    with pytest.raises(LtmedError, match="would be random") if is_refused else nullcontext():
+        starting_backbone(str(tmp_path), 28, True)
+
+
+def test_a_device_without_channels_last_never_meets_it(data, monkeypatch):
+    monkeypatch.setattr(layout, "_WITHOUT_CHANNELS_LAST", {"cpu"})  # As MPS is.
+    layouts, batch_norm = [], torch.nn.functional.batch_norm
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "batch_norm",
+        lambda maps, *rest, **more: layouts.append(maps.is_contiguous()) or batch_norm(maps, *rest, **more),
+    )
+    ltmed.fit(data, "erm", **TINY | {"epochs": 1, "size": 8})
+    assert layouts and all(layouts)
+    assert to_float(torch.zeros(2, 4, 4, 3, dtype=torch.uint8)).is_contiguous()
 
 
 @pytest.mark.parametrize(("text", "seconds"), [(90, 90), ("90s", 90), ("1.5 Min", 90), ("2h", 7200)])

@@ -8,18 +8,28 @@ __all__ = ['hub_config', 'Pooled', 'hub_network']
 # %% ../../nbs/api/models/hub.ipynb #603df19f
 import inspect
 import json
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from ..errors import LtmedError
+from ..errors import LtmedError, some
 
 # %% ../../nbs/api/models/hub.ipynb #075e370a
 def _read(name: str, file: str) -> dict[str, Any]:
     from huggingface_hub import hf_hub_download  # Most backbones do without it.
 
     return json.loads((Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))).read_bytes())
+
+
+def _normalisation(processor: dict[str, Any]) -> dict[str, list[float]]:
+    """The `mean` and `std` that do to pixels in [0, 1] what a processor does to pixels in [0, 255]."""
+    mean, std = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize", True) else (0, 1)
+    white = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
+    return {"mean": (np.broadcast_to(mean, 3) / white).tolist(), "std": (np.broadcast_to(std, 3) / white).tolist()}
 
 
 def hub_config(name: str) -> dict[str, Any]:
@@ -29,15 +39,15 @@ def hub_config(name: str) -> dict[str, Any]:
         about = config.get("pretrained_cfg", config)
         options = {"arguments": config.get("model_args", {}), "has_fixed_size": about.get("fixed_input_size", False)}
         return {"timm": config["architecture"], "mean": about["mean"], "std": about["std"], **options}
-    about = _read(name, "preprocessor_config.json")
+    normalisation = _normalisation(_read(name, "preprocessor_config.json"))
     config = {key: value for key, value in config.items() if key not in ("id2label", "label2id", "_name_or_path")}
-    return {"transformers": config, "mean": about["image_mean"], "std": about["image_std"]}
+    return {"transformers": config, "may_average": True, **normalisation}
 
 # %% ../../nbs/api/models/hub.ipynb #a2491ecb
 class Pooled(nn.Module):
     """A vision model of transformers that gives one row of features for each image."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, may_average: bool) -> None:
         super().__init__()
         self.model = model = getattr(model, "vision_model", model)
         if hasattr(getattr(model, "pooler", None), "dense"):  # Most checkpoints leave this layer random.
@@ -46,11 +56,31 @@ class Pooled(nn.Module):
             model.config.mask_ratio = 0.0
         can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if can_resize else {}
+        has_class_token = any(re.search(r"cls_|class_(token|embedding)", name) for name, _ in model.named_parameters())
+        self.averages = may_average and not has_class_token
 
     def forward(self, images: Tensor) -> Tensor:
-        """The pooled output, or else the class token."""
+        """One row per image."""
         output = self.model(pixel_values=images, **self.options)
-        return output["pooler_output"].flatten(1) if "pooler_output" in output else output["last_hidden_state"][:, 0]
+        if "pooler_output" in output:
+            return output["pooler_output"].flatten(1)
+        if (states := output["last_hidden_state"]).ndim == 4:  # A map, with channels first.
+            return states.mean((2, 3))
+        return states.mean(1) if self.averages else states[:, 0]
+
+# %% ../../nbs/api/models/hub.ipynb #6615eaa6
+_NOT_NEEDED = re.compile(r"mask_token|num_batches_tracked|pooler\.layernorm")
+
+
+def _refuse_missing_weights(name: str, whole: nn.Module, used: nn.Module, missing: Collection[str]) -> None:
+    tensors = {id(tensor) for tensor in used.state_dict(keep_vars=True).values()}
+    needed = [key for key, tensor in whole.state_dict(keep_vars=True).items() if id(tensor) in tensors]
+    if lacking := [key for key in needed if key in missing and not _NOT_NEEDED.search(key)]:
+        raise LtmedError(
+            f"The checkpoint of backbone {name} lacks {len(lacking):,} of the network's {len(needed):,} weights, such as "
+            f"{some(lacking, 2)}, so they would be random. Save the network itself with save_pretrained, without "
+            "any wrapper around it, or choose another backbone."
+        )
 
 
 def hub_network(name: str, config: dict[str, Any], size: int, pretrained: bool) -> nn.Module:
@@ -67,8 +97,13 @@ def hub_network(name: str, config: dict[str, Any], size: int, pretrained: bool) 
         raise LtmedError(
             f'Backbone {name} needs transformers. In ltmed\'s folder, run pip install ".[hub]".'
         ) from error
-    if pretrained:
-        return Pooled(AutoModel.from_pretrained(name, trust_remote_code=False, use_safetensors=True).float())
-    return Pooled(
-        AutoModel.from_config(AutoConfig.for_model(**config["transformers"]), trust_remote_code=False).float()
+    may_average = config.get("may_average", False)
+    if not pretrained:
+        model = AutoModel.from_config(AutoConfig.for_model(**config["transformers"]), trust_remote_code=False)
+        return Pooled(model.float(), may_average)
+    model, loading = AutoModel.from_pretrained(
+        name, trust_remote_code=False, use_safetensors=True, output_loading_info=True
     )
+    pooled = Pooled(model.float(), may_average)
+    _refuse_missing_weights(name, model, pooled, loading["missing_keys"])
+    return pooled

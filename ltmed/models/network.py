@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from .backbones import Backbone
+from .layout import layout_on
 from ..recipe import Part
 
 # %% ../../nbs/api/models/network.ipynb #f2e80297
 def to_float(pixels: Tensor) -> Tensor:
     """A uint8 batch with channels last as a float batch in [0, 1], with channels first."""
-    return pixels.permute(0, 3, 1, 2) / 255
+    return pixels.permute(0, 3, 1, 2).contiguous(memory_format=layout_on(pixels.device)) / 255
 
 
 class Encoder(nn.Module):
@@ -39,7 +40,7 @@ class Encoder(nn.Module):
         """One float32 row per image."""
         if images.shape[-1] != self.size:
             images = interpolate(images, (self.size, self.size), mode="bilinear")
-        images = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        images = ((images - self.mean) / self.std).contiguous(memory_format=layout_on(images.device))
         if self.precision == torch.float32:
             return self.features(images)
         with torch.autocast(images.device.type, self.precision):

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.utils import fuse_conv_bn_eval, parametrize
 
+from .layout import layout_on
+
 # %% ../../nbs/api/models/shortcuts.ipynb #b5d6f1af
 class SmallMapConv(nn.Module):
     """A 3 x 3 convolution, padded by 1, on a square map with a `side` of 1 or 2."""
@@ -27,7 +29,7 @@ class SmallMapConv(nn.Module):
         # With one output position, only the taps from the centre onwards meet a pixel.
         self.live = slice(1, 1 + side) if self.out_side == 1 else slice(0, 3)
         self.register_buffer("whole_kernel", conv.weight.detach(), persistent=False)
-        live_kernel = self.whole_kernel[:, :, self.live, self.live].clone(memory_format=torch.channels_last)
+        live_kernel = self.whole_kernel[:, :, self.live, self.live].clone(memory_format=layout_on(conv.weight.device))
         self.weight, self.bias = nn.Parameter(live_kernel, conv.weight.requires_grad), conv.bias
         # For each output position and each pixel of a 2 x 2 map, the tap that joins them.
         taps = [3 * (row - top + 1) + column - left + 1 for top, left, row, column in product((0, 1), repeat=4)]
@@ -42,7 +44,7 @@ class SmallMapConv(nn.Module):
         result = linear(pixels, kernel.reshape(-1, pixels.shape[1])).view(
             maps.shape[0], -1, self.out_side, self.out_side
         )
-        result = result.contiguous(memory_format=torch.channels_last)
+        result = result.contiguous(memory_format=layout_on(result.device))
         return result if self.bias is None else result + self.bias.to(result.dtype)[:, None, None]
 
     def restored(self) -> nn.Conv2d:

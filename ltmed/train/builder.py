@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import LtmedError
-from ..models.backbones import create_backbone
+from ..models.backbones import create_backbone, starting_backbone
 from ..models.branches import Branches
 from ..models.heads import Head
+from ..models.layout import layout_on
 from ..models.network import Encoder, rebuild_body
 from ..models.shortcuts import add_shortcuts
 from ..presets import Settings
@@ -44,7 +45,7 @@ class NetworkBuilder:
         self.settings, self.classes = settings, classes
         self.tuning = [Part(settings.tuning, rank=settings.rank).describe()] * (settings.tuning in PARTS["body"])
         with repeatable(0, torch.device("cpu")):
-            self.backbone = create_backbone(settings.backbone, settings.size, settings.pretrained)
+            self.backbone = starting_backbone(settings.backbone, settings.size, settings.pretrained)
             # With any adapters, so that a backbone which takes none is refused before training.
             self.width = self._width(rebuild_body(self.tuning, deepcopy(self.backbone.module), settings.size))
 
@@ -102,4 +103,4 @@ class NetworkBuilder:
         encoder = (kind or (DividedEncoder if process_count() > 1 else Encoder))(
             self.backbone._replace(module=network.backbone), settings.size, PRECISIONS[settings.precision]
         )
-        return encoder.to(settings.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return encoder.to(settings.device, memory_format=layout_on(settings.device))  # type: ignore[call-overload]

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import LtmedError
 from ..models.branches import Branches
+from ..models.layout import layout_on
 from ..models.network import Encoder
 
 # %% ../../nbs/api/train/processes.ipynb #bbae9e59
@@ -140,7 +141,7 @@ class DividedEncoder(Encoder):
         mine = slice(distributed.get_rank(), None, process_count())
         trained = {name: value for name, value in self.backbone.named_parameters() if value.requires_grad}
         shared = dict(zip(trained, _Shared.apply(*trained.values()), strict=True)) if trained else {}
-        images = _Shared.apply(images)[0][mine].contiguous(memory_format=torch.channels_last)
+        images = _Shared.apply(images)[0][mine].contiguous(memory_format=layout_on(images.device))
         with _WholeBatchStatistics():
             own = functional_call(self.backbone, shared, images).to(images.dtype)
         rows = own.new_zeros(process_count() * len(own), own.shape[1])
