@@ -1,5 +1,7 @@
 """Metrics against scikit-learn, and intervals, ties and sets against known truth."""
 
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +19,14 @@ from ltmed.evaluate.collection import doubling_gains, learning_curves
 from ltmed.evaluate.comparison import holm, verdict
 from ltmed.evaluate.conformal import set_thresholds
 from ltmed.evaluate.intervals import Sample, precision_influence
-from ltmed.evaluate.metrics import choose_thresholds, class_recalls, group_scores, ranking_scores, run_scores
+from ltmed.evaluate.metrics import (
+    choose_thresholds,
+    class_recalls,
+    class_scores,
+    group_scores,
+    ranking_scores,
+    run_scores,
+)
 from ltmed.evaluate.probabilities import reliability
 from ltmed.evaluate.shift import estimate_prevalence
 
@@ -142,7 +151,37 @@ def test_two_test_images_prove_nothing():
     labels, right = np.repeat([0, 1], [100, 2]), np.eye(2)
     table = ltmed.compare_predictions(labels, {"lucky": right[labels], "erm": right[0 * labels]}, best="lucky")
     assert table["tied_with_best"].all() and table.loc["lucky", "tail_low"] < 50
-    assert "which chance can explain" in verdict(table, "lucky")[1] and "one seed" in verdict(table, "lucky")[-1]
+    sentences = verdict(table, "lucky")
+    assert any("which chance can explain" in sentence for sentence in sentences) and "one seed" in sentences[-1]
+
+
+def guessed_verdict(labels, scores):
+    table = ltmed.compare_predictions(labels, {"mine": scores}, best="mine")
+    return table.loc["mine", "guessing"], "no better than guessing" in " ".join(verdict(table, "mine"))
+
+
+@pytest.mark.parametrize("is_multi", [False, True])
+def test_the_verdict_tells_guessing_from_skill(is_multi):
+    generator = np.random.default_rng(0)
+    truth = np.eye(4, dtype=int).repeat([150, 50, 20, 8], axis=0)
+    labels, noises = truth if is_multi else truth.argmax(1), generator.normal(size=(60, *truth.shape))
+    assert sum(guessed_verdict(labels, noise)[1] for noise in noises) >= 56
+    assert not any(guessed_verdict(labels, noise + 2.5 * truth)[1] for noise in noises[:5])
+
+
+def test_guessing_is_the_best_constant_answer():
+    labels = np.arange(4).repeat([900, 500, 200, 100])
+    constant = {str(label): np.eye(4)[0 * labels + label] for label in range(4)}
+    table = ltmed.compare_predictions(labels, constant)
+    assert table["guessing"].tolist() == pytest.approx([table["avg"].max()] * 4) == [100 / 3] * 4
+    assert all(guessed_verdict(labels, scores)[1] for scores in constant.values())
+
+
+def test_guessing_findings_is_the_mean_over_every_order():
+    labels = np.array([[1, 0], [1, 1], [0, 0], [0, -1], [0, 0]])
+    orders = [np.column_stack([order, order]) for order in permutations(range(5))]
+    expected = np.mean([class_scores(labels, order) for order in orders])
+    assert Sample(labels, np.arange(5), np.array([0, 2])).guessing() == pytest.approx(expected)
 
 
 def test_a_winner_picked_on_the_test_images_must_lead_by_more():

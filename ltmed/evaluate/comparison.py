@@ -59,6 +59,7 @@ def comparison_table(
     table = pd.DataFrame(index=pd.Index(list(runs), name="method"))
     for score, *ends in zip(SCORES, 100 * scores.value, *scores.score_interval(), strict=True):
         table[[score, *(end if score == "avg" else f"{score}_{end}" for end in ("low", "high"))]] = np.transpose(ends)
+    table["guessing"] = sample.guessing()
     table["seeds"] = [len(method.runs) for method in measured]
 
     winner = best or table["avg"].fillna(0).idxmax()
@@ -99,6 +100,11 @@ def verdict(table: pd.DataFrame, best: str) -> list[str]:
         f"{best} is the best method on validation. Its test avg is {row['avg']:.1f} "
         f"(95% interval {row['low']:.1f} to {row['high']:.1f}){tail}."
     ]
+    if row["low"] <= row["guessing"]:
+        sentences.append(
+            f"As far as the test images can tell, it is no better than guessing, which scores {row['guessing']:.1f}. "
+            "Do not rely on it: check the labels, add images or train for longer."
+        )
     if "erm" in others.index:
         sentences.append(_against_plain(row, "", "In avg"))
         sentences += [_against_plain(row, "tail_", "On the tail")] if has_tail else []

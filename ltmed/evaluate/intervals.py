@@ -89,6 +89,17 @@ class Sample:
         self.strata = pairs.col[rarest_first][np.unique(pairs.row[rarest_first], return_index=True)[1]]
         self.patients, self.sizes = patients, np.bincount(self.strata, minlength=classes + 1)
 
+    def guessing(self) -> float:
+        """The highest avg that can be expected without looking at the images, in percent."""
+        weights = self.weights[-1]
+        if self.labels.ndim == 1:
+            return 100 * float(weights.max())  # Always answer the class that counts for most.
+        # Images in random order have an AP above the prevalence, and far above it for a rare finding.
+        positives, known = (self.labels == 1).sum(0), (self.labels >= 0).sum(0).clip(min=2)
+        mean_reciprocal_rank = (digamma(known + 1) + np.euler_gamma) / known
+        expected = (positives - 1 + (known - positives) * mean_reciprocal_rank) / (known - 1)
+        return 100 * float(weights @ expected)
+
     def _by_stratum(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([np.bincount(self.strata, row, len(self.sizes)) for row in rows])
 
