@@ -176,9 +176,9 @@ def seen_pixels(module, size):
     return int(images.grad.abs().sum((0, 1)).count_nonzero())
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "dinov2", "ijepa", "clip_vision_model"])
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "test_convnext", "dinov2", "ijepa", "clip_vision_model"])
 def test_a_network_of_patches_sees_every_pixel(name):
-    if is_saved := not name.startswith("test_"):
+    if is_saved := name in ("dinov2", "ijepa", "clip_vision_model"):
         save_small("weights", name)
     name = str(Path("weights").resolve()) if is_saved else name
     assert seen_pixels(starting_backbone(name, 38, is_saved).module, 38) == 38**2

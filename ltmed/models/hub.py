@@ -77,7 +77,7 @@ def _refuse_missing_weights(name: str, whole: nn.Module, used: nn.Module, missin
     needed = [key for key, tensor in whole.state_dict(keep_vars=True).items() if id(tensor) in tensors]
     if lacking := [key for key in needed if key in missing and not _NOT_NEEDED.search(key)]:
         raise LtmedError(
-            f"The checkpoint of backbone {name} lacks {len(lacking):,} of the network's {len(needed):,} weights, such as "
+            f"The checkpoint of backbone {name} lacks {len(lacking):,} of its {len(needed):,} weights, such as "
             f"{some(lacking, 2)}, so they would be random. Save the network itself with save_pretrained, without "
             "any wrapper around it, or choose another backbone."
         )
