@@ -55,7 +55,8 @@ A tie means unresolved, not equal.
 {% if measure == "AP" %}Precision, recall and F1 use the thresholds with the best F1 on validation.{% endif %}</p>
 
 <h2>Test {{ measure }} per class</h2>
-<p>In percent, as a mean over seeds. A grey cell was not measured.</p>
+<p>In percent, as a mean over seeds. A grey cell was not measured.
+{% if classes | length > 200 %}Each cell is the mean of several classes of similar size.{% endif %}</p>
 <img alt="Score by method and class" src="{{ figures.recalls }}">
 
 {% if "confusion" in figures %}

@@ -25,7 +25,7 @@ from ..study.record import Study
 
 # %% ../../nbs/api/report/plots.ipynb #5aaaf045
 _NAMED_CLASSES = 30
-_CONFUSION_CLASSES = 200
+_MOST_CELLS = 200  # Along one side of a grid.
 COLOURS = sns.color_palette("colorblind")
 
 
@@ -67,9 +67,13 @@ def plot_counts(study: Study) -> Figure:
     order = by_frequency(counts)
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()
-    bars = axes.bar(range(len(order)), counts[order], color=[COLOURS[group] for group in study.groups[order]])
     if len(order) <= _NAMED_CLASSES:
+        bars = axes.bar(range(len(order)), counts[order], color=[COLOURS[group] for group in study.groups[order]])
         axes.bar_label(bars, fontsize=8)
+    else:  # Thousands of bars would be slow to draw, and thinner than a pixel.
+        for group in np.unique(study.groups):
+            heights = np.where(study.groups == group, counts, 0)[order]
+            axes.stairs(heights, np.arange(len(order) + 1) - 0.5, fill=True, color=COLOURS[group], linewidth=0)
     name_classes(axes.xaxis, [study.classes[label] for label in order])
     axes.set_ylabel("training images")
     axes.legend(
@@ -106,11 +110,14 @@ def plot_scores(study: Study) -> Figure:
 
 
 def plot_recalls(study: Study) -> Figure:
-    """Test recall, or AP, for each method and class."""
+    """Test recall, or AP, for each method and class. Over 200 classes, a cell is the mean of neighbours in rank."""
     order, recalls = by_frequency(study.training_counts), study.class_scores()
     figure = Figure(figsize=(9, 1.6 + 0.26 * len(recalls)), layout="constrained")
     axes = figure.subplots()
-    _percent_grid(axes, recalls.to_numpy()[:, order], annotate=len(order) <= _NAMED_CLASSES)
+    columns = np.arange(len(order)) * min(len(order), _MOST_CELLS) // len(order)
+    cells = recalls.iloc[:, order].T.groupby(columns).mean().T
+    _percent_grid(axes, cells.to_numpy(), annotate=len(order) <= _NAMED_CLASSES)
+    axes.images[0].set_extent((-0.5, len(order) - 0.5, len(recalls) - 0.5, -0.5))
     name_classes(axes.xaxis, [study.classes[label] for label in order])
     axes.set_yticks(range(len(recalls)), recalls.index)
     return figure
@@ -118,7 +125,7 @@ def plot_recalls(study: Study) -> Figure:
 # %% ../../nbs/api/report/plots.ipynb #815a3cf7
 def confusion_percent(study: Study, method: str) -> tuple[np.ndarray, np.ndarray]:
     """The 200 rarest classes or fewer, and what share of each one's test images went to each, over all seeds."""
-    classes = by_frequency(study.training_counts)[-_CONFUSION_CLASSES:]
+    classes = by_frequency(study.training_counts)[-_MOST_CELLS:]
     # One more row and column take the classes that are not shown.
     place = np.full(len(study.classes), len(classes))
     place[classes] = range(len(classes))

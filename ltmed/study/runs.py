@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from safetensors import SafetensorError
-from safetensors.numpy import load
+from safetensors.numpy import load_file
 
 from ..data.arrange import make_folds
 from ..data.dataset import ImageData
 from ..errors import LtmedError, look_up
+from ..evaluate.blocks import by_blocks, joined
 from ..evaluate.metrics import SCORES, class_scores, finding_scores, group_scores, run_scores
 from ..evaluate.probabilities import chances
 from ..files import csv_text, read_json, read_versioned
@@ -57,6 +58,12 @@ def _over_folds(records: list[dict[str, Any]]) -> dict[str, Any]:
     return failed[0] if failed else records[0] | {"seconds": sum(record["seconds"] for record in records)}
 
 
+def _decisions(logits: np.ndarray, thresholds: np.ndarray | None) -> np.ndarray:
+    if thresholds is None:
+        return logits.argmax(1)
+    return by_blocks(lambda rows: chances(rows, True) >= thresholds, logits)
+
+
 class Outcome(NamedTuple):
     """A split's truth and a run's answers, over all folds."""
 
@@ -70,9 +77,8 @@ class Outcome(NamedTuple):
         folds = []
         for record in records:
             logits = record[f"{split}_logits"]
-            decisions = chances(logits, True) >= record["thresholds"] if "thresholds" in record else logits.argmax(1)
-            folds.append((record[f"{split}_labels"], logits, decisions))
-        return cls(*map(np.concatenate, zip(*folds, strict=True)))
+            folds.append((record[f"{split}_labels"], logits, _decisions(logits, record.get("thresholds"))))
+        return cls(*map(joined, zip(*folds, strict=True)))
 
     def class_table(self, classes: list[str]) -> pd.DataFrame:
         """Each class's scores."""
@@ -114,7 +120,7 @@ class Runs:
         """A run's stored predictions for each fold."""
         self._finished(method, seed)
         try:
-            return [load(file.read_bytes()) for file in self._files(method, seed, "predictions.safetensors")]
+            return [load_file(file) for file in self._files(method, seed, "predictions.safetensors")]
         except (OSError, SafetensorError) as error:
             raise LtmedError(f"Cannot read the predictions of {method}: {error}. Run the study again.") from error
 
@@ -122,7 +128,7 @@ class Runs:
         """A run's logits and labels for `val` and `test`, over all folds, and its head's effective weights."""
         records = self.records(method, seed)
         pooled = [name for name in records[0] if name.startswith(("val_", "test_"))]
-        return records[0] | {name: np.concatenate([record[name] for record in records]) for name in pooled}
+        return records[0] | {name: joined([record[name] for record in records]) for name in pooled}
 
     def history(self, method: str, seed: int = 0) -> pd.DataFrame:
         """A row per epoch of each stage."""
@@ -162,17 +168,18 @@ class Runs:
         """The `label` and the patient (`group`) of each image of a split, by default in the first fold."""
         return self._split[(self._split["split"] == split) & ((self._split["fold"] == "1") | every_fold)]
 
+    def _score(self, run: tuple[str, int]) -> tuple[dict[str, float], pd.DataFrame]:
+        records = self.records(*run)
+        test, validation = Outcome.of(records, "test"), class_scores(*Outcome.of(records, "val")[:2])
+        del records  # Only the test logits are still needed.
+        scores = run_scores(*test, self.groups, self.training_counts)
+        scores |= {"val_avg": group_scores(validation, self.groups)["avg"], "seconds": self.runs[run]["seconds"]}
+        return scores, test.class_table(self.classes)
+
     @cached_property
     def _scored(self) -> dict[tuple[str, int], tuple[dict[str, float], pd.DataFrame]]:
         """Each finished run's scores and class table, from one reading."""
-        scored = {}
-        for run in (run for run, about in self.runs.items() if "error" not in about):
-            records = self.records(*run)
-            test, validation = Outcome.of(records, "test"), class_scores(*Outcome.of(records, "val")[:2])
-            scores = run_scores(*test, self.groups, self.training_counts)
-            scores |= {"val_avg": group_scores(validation, self.groups)["avg"], "seconds": self.runs[run]["seconds"]}
-            scored[run] = (scores, test.class_table(self.classes))
-        return scored
+        return {run: self._score(run) for run, about in self.runs.items() if "error" not in about}
 
     @cached_property
     def _test_tables(self) -> dict[str, pd.DataFrame]:
