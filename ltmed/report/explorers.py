@@ -19,7 +19,6 @@ from matplotlib.figure import Figure
 from ..data.longtail import by_frequency, long_tail_counts
 from ..errors import LtmedError, look_up
 from ..evaluate.calibration import fit_calibration
-from ..evaluate.decisions import decide, expected_cost
 from ..evaluate.metrics import class_recalls, group_scores
 from ..recipe import Part
 from .plots import COLOURS, name_classes
@@ -138,11 +137,13 @@ def explore_costs(study: Study, method: str | None = None, seed: int | None = No
 
     def compute(diagnosis: int, prevalence: float, miss: float) -> _View:
         shares = images * (np.arange(classes) != diagnosis) / (len(labels) - images[diagnosis]) * (1 - prevalence)
-        costs, shares[diagnosis] = 1 - np.eye(classes), prevalence
-        costs[diagnosis] *= miss
-        actions, weights = decide(calibration.chances(logits, shares), costs), shares[labels] / images[labels]
+        shares[diagnosis] = prevalence
+        # A mistake's cost depends only on the true class, so no table of classes x classes is needed.
+        costs, weights = np.where(np.arange(classes) == diagnosis, miss, 1), shares[labels] / images[labels]
+        actions = (calibration.chances(logits, shares) * costs).argmax(1)
         hits, said = (np.bincount(actions, values, classes) for values in (weights * (actions == labels), weights))
-        now, plain = (100 * expected_cost(labels, one, costs, shares) for one in (actions, logits.argmax(1)))
+        paid = (costs[labels] * (answers != labels) for answers in (actions, logits.argmax(1)))
+        now, plain = (100 * np.average(each, weights=weights) for each in paid)
         return f"cost per 100 patients: {now:.1f}, against {plain:.1f} as trained", {
             "sensitivity as trained": class_recalls(labels, logits.argmax(1), classes),
             "sensitivity": class_recalls(labels, actions, classes),
