@@ -20,7 +20,7 @@ from .metrics import class_scores, reaching
 from ..targets import memberships
 
 # %% ../../nbs/api/evaluate/intervals.ipynb #fb696add
-def _wilson(share: np.ndarray, count: np.ndarray, reach: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+def _wilson(share: np.ndarray, count: np.ndarray | float, reach: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
     centre = (share + reach**2 / (2 * count)) / (1 + reach**2 / count)
     half = reach * np.sqrt(share * (1 - share) / count + (reach / (2 * count)) ** 2) / (1 + reach**2 / count)
     return 100 * (centre - half).clip(0, share), 100 * (centre + half).clip(share, 1)
@@ -31,7 +31,7 @@ def proportion(is_hit: np.ndarray, patients: np.ndarray) -> tuple[float, float, 
     if not len(is_hit):
         return np.nan, np.nan, np.nan
     share, sizes = is_hit.mean(), np.bincount(patients)
-    cases, count = np.count_nonzero(sizes), len(is_hit) ** 2 / (sizes**2).sum()
+    cases, count = np.count_nonzero(sizes), len(is_hit) ** 2 / float((sizes**2).sum())
     if cases > 1 and 0 < share < 1:
         variance = (np.bincount(patients, is_hit - share) ** 2).sum() / len(is_hit) ** 2
         # Few patients hide a design effect, so two more are taken to be all right or all wrong.
