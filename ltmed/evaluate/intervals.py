@@ -20,7 +20,7 @@ from .metrics import class_scores, reaching
 from ..targets import memberships
 
 # %% ../../nbs/api/evaluate/intervals.ipynb #fb696add
-def _wilson(share: np.ndarray, count: np.ndarray, reach: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+def _wilson(share: np.ndarray, count: np.ndarray | float, reach: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
     centre = (share + reach**2 / (2 * count)) / (1 + reach**2 / count)
     half = reach * np.sqrt(share * (1 - share) / count + (reach / (2 * count)) ** 2) / (1 + reach**2 / count)
     return 100 * (centre - half).clip(0, share), 100 * (centre + half).clip(share, 1)
@@ -31,7 +31,7 @@ def proportion(is_hit: np.ndarray, patients: np.ndarray) -> tuple[float, float, 
     if not len(is_hit):
         return np.nan, np.nan, np.nan
     share, sizes = is_hit.mean(), np.bincount(patients)
-    cases, count = np.count_nonzero(sizes), len(is_hit) ** 2 / (sizes**2).sum()
+    cases, count = np.count_nonzero(sizes), len(is_hit) ** 2 / float((sizes**2).sum())
     if cases > 1 and 0 < share < 1:
         variance = (np.bincount(patients, is_hit - share) ** 2).sum() / len(is_hit) ** 2
         # Few patients hide a design effect, so two more are taken to be all right or all wrong.
@@ -88,6 +88,17 @@ class Sample:
         rarest_first = np.argsort(self.cases[pairs.col], kind="stable")
         self.strata = pairs.col[rarest_first][np.unique(pairs.row[rarest_first], return_index=True)[1]]
         self.patients, self.sizes = patients, np.bincount(self.strata, minlength=classes + 1)
+
+    def guessing(self) -> float:
+        """The highest avg that can be expected without looking at the images, in percent."""
+        weights = self.weights[-1]
+        if self.labels.ndim == 1:
+            return 100 * float(weights.max())  # Always answer the class that counts for most.
+        # Images in random order have an AP above the prevalence, and far above it for a rare finding.
+        positives, known = (self.labels == 1).sum(0), (self.labels >= 0).sum(0).clip(min=2)
+        mean_reciprocal_rank = (digamma(known + 1) + np.euler_gamma) / known
+        expected = (positives - 1 + (known - positives) * mean_reciprocal_rank) / (known - 1)
+        return 100 * float(weights @ expected)
 
     def _by_stratum(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([np.bincount(self.strata, row, len(self.sizes)) for row in rows])
