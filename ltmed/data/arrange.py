@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from .copies import groups_of, identical, with_copies
 from .dataset import ImageData, Problem, Protocol, Source
 from .longtail import cut_long_tail, frequency_groups
 from .splits import SHARES, assign_splits, link_groups
@@ -23,11 +24,12 @@ def _sides(table: pd.DataFrame) -> pd.Series:
 
 
 def _leaking(table: pd.DataFrame) -> pd.Series:
-    return _sides(table) < _sides(table).groupby(table["group"]).transform("max")
+    return _sides(table) < _sides(table).groupby(table["certain_group"]).transform("max")
 
 
 def _overlap(table: pd.DataFrame) -> str:
-    sides, trained = _sides(table), table["group"].isin(table["group"][_sides(table) == 0])
+    sides, groups = _sides(table), table["certain_group"]
+    trained = groups.isin(groups[sides == 0])
     held_out = [
         f"{(trained & (sides == side)).sum():,} of {(sides == side).sum():,} {word}"
         for side, word in [(2, "test"), (1, "validation")]
@@ -55,11 +57,6 @@ def _complete_split(table: pd.DataFrame, labels: np.ndarray) -> pd.DataFrame:
     return table
 
 # %% ../../nbs/api/data/arrange.ipynb #c58e7b6a
-def _copies(table: pd.DataFrame) -> pd.Series:
-    """A key that identical images share."""
-    return table["copy" if "copy" in table else "digest"]
-
-
 def _class_problems(data: ImageData) -> list[Problem]:
     def lacking(split: str) -> list[str]:
         return [name for name, count in zip(data.classes, data.counts(split), strict=True) if not count]
@@ -83,25 +80,49 @@ def _class_problems(data: ImageData) -> list[Problem]:
             problems.append(Problem(f"No {word} image shows {some(absent)}: {effect}."))
     return problems
 
+# %% ../../nbs/api/data/arrange.ipynb #b335ab65
+def _joined(table: pd.DataFrame, key: pd.Series, finer: pd.Series) -> pd.DataFrame:
+    """The rows that `key` joins although `finer` tells them apart, in the order of `key`."""
+    joined = table.assign(key=key)[finer.groupby(key).transform("nunique") > 1]
+    return joined.iloc[np.argsort(pd.factorize(joined["key"])[0], kind="stable")]
+
 
 def _copy_problems(data: ImageData) -> list[Problem]:
-    copies = data.table[_copies(data.table).duplicated(keep=False)]
-    copies = copies.iloc[np.argsort(pd.factorize(_copies(copies))[0], kind="stable")]
-    labels = pd.Series([row.tobytes() for row in data.source.labels[copies.index]], copies.index, dtype=object)
-    is_disputed = labels.groupby(_copies(copies)).transform("nunique") > 1
-    findings = {"with another label": is_disputed, "with the same label": ~is_disputed}
+    table, problems = data.table, []
+    kinds = {
+        "an identical copy {}": _joined(table, identical(table), table.index.to_series()),
+        "a near copy {}: the same picture, saved again, resized, mirrored, turned or changed in brightness": _joined(
+            table, table["copy"], identical(table)
+        ),
+    }
+    for kind, copies in kinds.items():
+        labels = pd.Series([row.tobytes() for row in data.source.labels[copies.index]], copies.index, dtype=object)
+        is_disputed = labels.groupby(copies["key"]).transform("nunique") > 1
+        for words, rows in {"with another label": is_disputed, "with the same label": ~is_disputed}.items():
+            if names := copies["image"][rows].tolist():
+                problems.append(Problem(f"{len(names):,} images have {kind.format(words)}.", images=names))
+    return problems
+
+
+def _match_problems(table: pd.DataFrame) -> list[Problem]:
+    matches = _joined(table, table["match"], table["copy"])
+    is_parted = matches.groupby("key")["split"].transform("nunique") > 1
+    endings = {"so they stay in one split": ~is_parted, "in another split. The given split is kept": is_parted}
     return [
-        Problem(f"{rows.sum():,} images have an identical copy {words}.", images=copies["image"][rows].tolist())
-        for words, rows in findings.items()
-        if rows.any()
+        Problem(f"{len(names):,} images may be copies of one another, {ending}.", images=names)
+        for ending, rows in endings.items()
+        if (names := matches["image"][rows].tolist())
     ]
 
-# %% ../../nbs/api/data/arrange.ipynb #b335ab65
+# %% ../../nbs/api/data/arrange.ipynb #e659680f
 def arrange(source: Source, ratio: float | None, flips: str | None, drop_overlap: bool) -> ImageData:
     """The split data, with every problem listed."""
+    source = with_copies(source)
     protocol, labels = source.protocol or Protocol(""), source.labels
     notes, problems = [*filter(None, [protocol.note]), *source.notes], list(source.problems)
-    table = source.table.assign(group=link_groups(_copies(source.table), source.table["subject"]))
+    table = source.table.assign(group=groups_of(source.table))
+    # An uncertain match is no reason to refuse a split, or to leave an image out.
+    table["certain_group"] = link_groups(table["copy"], table["subject"])
     if drop_overlap:
         problems += _overlap_problem(table, "They are left out, so no overlap remains.")
         table = table[~_leaking(table)]
@@ -133,7 +154,7 @@ def arrange(source: Source, ratio: float | None, flips: str | None, drop_overlap
         ratio,
         leftover.difference(table.index).tolist(),
     )
-    data.problems += _class_problems(data) + _copy_problems(data)
+    data.problems += _class_problems(data) + _copy_problems(data) + _match_problems(table)
     return data
 
 # %% ../../nbs/api/data/arrange.ipynb #2825fd9c
@@ -144,7 +165,7 @@ def make_folds(data: ImageData, folds: int) -> list[ImageData]:
         raise LtmedError(
             f"{data.name} has a split of its own, so it cannot take --folds. For a table, add --split-column none."
         )
-    groups = link_groups(_copies(source.table), source.table["subject"])
+    groups = groups_of(source.table)
     fold_of = assign_splits(source.labels, groups, dict.fromkeys(range(1, folds + 1), 1))
     images, classes = memberships(source.labels)
     is_sole = pd.Series(groups[images]).groupby(classes).transform("nunique").to_numpy() == 1

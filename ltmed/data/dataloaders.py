@@ -75,4 +75,5 @@ def read_dataloaders(loaders: Any, options: TableOptions) -> Source:
         if grouping := find_group_columns(items, options.group_column):
             source.table["subject"] = link_groups(*subject_keys(items[grouping]))
             source.grouped_by += map(repr, grouping)
+            source.details = items[grouping]
     return source

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .cache import pixel_digest
+from .ids import id_key, is_placeholder
 from .images import read_image
 from .longtail import GROUP_NAMES, by_frequency
 from .splits import SPLITS
@@ -76,6 +77,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     grouped_by: list[str] = field(default_factory=list)  # Where the subjects come from.
     details: pd.DataFrame | None = None  # The label table's own columns. They are never stored.
+    thumbnails: np.ndarray | None = None  # Of files that have been read, for finding near copies.
 
     @property
     def labels(self) -> np.ndarray:
@@ -95,7 +97,19 @@ class Source:
         findings = None if self.findings is None else self.findings[rows]
         details = None if self.details is None else self.details.iloc[rows]
         table = self.table.iloc[rows].reset_index(drop=True)
-        return replace(self, table=table, images=images, findings=findings, details=details)
+        thumbnails = None if self.thumbnails is None else self.thumbnails[rows]
+        return replace(self, table=table, images=images, findings=findings, details=details, thumbnails=thumbnails)
+
+    def ids(self, with_shared: bool = True) -> list[set[str]]:
+        """Each image's [id keys](ids.ipynb). `with_shared` keeps an id that every image has."""
+        details = self.table[[]] if self.details is None else self.details
+        written = [(str(name), cells) for name, cells in details.items() if repr(name) in self.grouped_by]
+        written += [("", cells) for _, cells in self.table.filter(["subject", "name_id", "path_id"]).items()]
+        # A subject that is not text is only a group's number.
+        columns = [[id_key(cell, name) if isinstance(cell, str) else "" for cell in cells] for name, cells in written]
+        columns += [cells.fillna("").tolist() for _, cells in self.table.filter(["patient", "study"]).items()]
+        columns = [keys for keys in columns if with_shared or not is_placeholder(pd.Series(keys))]
+        return [{keys[row] for keys in columns} - {""} for row in range(len(self.table))]
 
     def pixels(self, row: int) -> np.ndarray:
         """One image at its own size."""
@@ -175,10 +189,19 @@ class ImageData:
         return pd.DataFrame(columns, index=self.classes).iloc[by_frequency(self.counts())]
 
     def split_table(self) -> pd.DataFrame:
-        """The content of a study's `split.csv`. Findings are joined by `|`."""
+        """The content of a study's `split.csv`. Findings are joined by `|`. Data with ids also has `id_hashes`."""
         names, labels = np.array(self.classes, dtype=object), self.source.labels[self.table.index]
         text = names[labels] if labels.ndim == 1 else ["|".join(names[row > 0]) for row in labels]
-        return self.table.assign(label=text)[["image", "label", "group", "split"]]
+        table = self.table.assign(label=text)[["image", "label", "group", "split"]]
+        ids = self.source.ids(with_shared=False)
+        return table.assign(id_hashes=[" ".join(sorted(ids[row])) for row in table.index]) if any(ids) else table
+
+    def trained_files(self) -> list[str]:
+        """The paths of the training and validation images. Images from an array have none."""
+        files = self.source.images
+        return (
+            [files[row] for row in self.table.index[self.table["split"] != "test"]] if isinstance(files, list) else []
+        )
 
     def fingerprint(self) -> str:
         """A hash of all that training sees: pixels, labels, split, class groups, flips, pool and hierarchy."""

@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .audit import SUBJECT_COLUMNS, comparable_digests, is_placeholder, read_files
+from .audit import SUBJECT_COLUMNS, comparable_digests, read_files
+from .copies import copied_from
 from .dataset import Source, left_out
+from .ids import is_placeholder
 from .images import FORMATS, is_image
 from .walk import files_below
 from ..errors import LtmedError
@@ -26,8 +28,8 @@ def read_unlabelled(folder: Path, labelled: Source, size: int) -> Source:
         raise LtmedError(f"{folder} holds no {FORMATS} image. Check --unlabelled.")
     table = pd.DataFrame({"image": names, "subject": None}, dtype=object)
     pool = read_files(Source(root.name, [], table, [f"{root}/{name}" for name in names]), size)
-    is_related = pool.table["digest"].isin(labelled.table["digest"])
-    is_related |= comparable_digests(pool, labelled).isin(comparable_digests(labelled, pool))
+    is_related = comparable_digests(pool, labelled).isin(comparable_digests(labelled, pool))
+    is_related |= copied_from(pool, labelled)
     for column in set(labelled.table) & set(SUBJECT_COLUMNS.values()):
         if not is_placeholder(labelled.table[column]):
             is_related |= pool.table[column].isin(labelled.table[column].dropna())

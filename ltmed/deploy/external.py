@@ -12,15 +12,16 @@ import numpy as np
 import pandas as pd
 
 from ..data.classes import plain
+from ..data.copies import groups_of
 from ..data.dataset import ImageData, Source
 from ..data.load import examine_data
 from ..data.longtail import frequency_groups
 from ..data.seen import seen_share, seen_table
-from ..data.splits import link_groups
 from ..data.tables.columns import named_columns
 from ..data.tables.headers import is_case_header, is_person_header
 from ..data.tables.labels import flag_code
 from .answers import describe_sets
+from .overlap import training_overlap
 from .predictor import Predictor
 from ..errors import LtmedError, look_up, some, unknown
 from ..evaluate.cohort import Evaluation, subgroups
@@ -38,23 +39,43 @@ class Cohort(NamedTuple):
     notes: list[str]
 
 
+_SEEN = "About {:.0%} of the cases trained or tuned this model"
+
+
 def _rows(data: ImageData, images: pd.DataFrame, seen: str | None, split: str | None) -> tuple[np.ndarray, list[str]]:
+    """The rows of the split to score."""
     is_test = data.table["split"] == "test"
     choices = {"all": np.arange(len(images)), "test": data.table.index[is_test].to_numpy()}
     chosen = (split or "all").lower() if split or not (data.source.table["split"] == "test").any() else "test"
-    rows, notes = look_up("split", chosen, choices), ["This model cannot tell whether it was trained on these images."]
-    if seen:
-        share = seen_share(seen, images.iloc[rows])
-        overlap = f"About {share:.0%} of the cases trained or tuned this model"
-        if share and not split:
-            # Only the study's own split is known to keep those images apart.
-            if seen_share(seen, data.table[~is_test]) < 1 or seen_share(seen, data.table[is_test]):
-                raise LtmedError(f"{overlap}. Give other images, or choose with --split test or --split all.")
-            chosen, rows = "test", choices["test"]
-        notes = [f"{overlap}, {'so these scores are too good' if split else 'and are left out'}."] * bool(share)
+    rows, notes = look_up("split", chosen, choices), []
+    # Only the study's own split is known to keep the seen images apart.
+    if seen and not split and (share := seen_share(seen, images.iloc[rows])):
+        is_own = seen_share(seen, data.table[~is_test]) == 1 and not seen_share(seen, data.table[is_test])
+        if is_own:
+            chosen, rows, notes = "test", choices["test"], [f"{_SEEN.format(share)}, and are left out."]
     if not len(rows):
         raise LtmedError(f"{data.name} is too small for a test split. Score it with --split all.")
     return rows, notes + ["Only the test split is scored."] * (chosen == "test")
+
+
+def _without_overlap(rows: np.ndarray, overlaps: np.ndarray, split: str | None) -> tuple[np.ndarray, list[str]]:
+    found = f"{overlaps.sum():,} of {len(rows):,} images are copies or patients that trained or tuned this model"
+    if not overlaps.any():
+        return rows, []
+    if split and split.lower() == "all":
+        return rows, [f"{found}, so these scores are too good."]
+    if overlaps.all():
+        raise LtmedError(f"{found}. Give images of other patients.")
+    return rows[~overlaps], [f"{found}, and are left out."]
+
+
+def _seen_notes(images: pd.DataFrame, seen: str | None, split: str | None) -> list[str]:
+    """What the model itself can tell of the images that remain."""
+    if not seen:
+        return ["This model cannot tell whether it was trained on these images."]
+    if (share := seen_share(seen, images)) and not split:
+        raise LtmedError(f"{_SEEN.format(share)}. Give other images, or choose with --split test or --split all.")
+    return [f"{_SEEN.format(share)}, so these scores are too good."] if share else []
 
 
 def _labels(
@@ -85,18 +106,21 @@ def _labels(
 
 def read_cohort(model: Predictor, data: Any, split: str | None, allow_unknown: bool, options: dict[str, Any]) -> Cohort:
     """The labelled images that `data` and the data `options` name."""
-    about = model.description
+    about, options = model.description, dict(options)
+    patient_ids, size = options.pop("patient_ids", None), max(8, about["preprocessing"]["stored_side"])
     if isinstance(data, ImageData):
         parse_options(options, {})
     else:
-        size = {"size": max(8, about["preprocessing"]["stored_side"])}
-        data = examine_data(**parse_options({"data": data, **options} | size, DATA_OPTIONS))
+        data = examine_data(**parse_options({"data": data, **options, "size": size}, DATA_OPTIONS))
     source = data.source
     # Too few images to train on, or a missing class, are no obstacle here.
     if blocking := [str(problem) for problem in source.problems if problem.blocking]:
         raise LtmedError("\n".join([f"Cannot score {data.name}.", *blocking[:10]]))
-    images = source.table[["digest"]].assign(group=link_groups(source.table["digest"], source.table["subject"]))
-    rows, notes = _rows(data, images, about["seen"], split)
+    images = source.table[["digest"]].assign(group=groups_of(source.table))
+    rows, split_notes = _rows(data, images, about["seen"], split)
+    overlaps, unchecked = training_overlap(source, rows, getattr(model, "study_folder", None), size, patient_ids)
+    rows, overlap_notes = _without_overlap(rows, overlaps, split)
+    notes = _seen_notes(images.iloc[rows], about["seen"], split) + split_notes + overlap_notes + unchecked
     labels, unknown_notes = _labels(source, rows, about, allow_unknown)
     notes += unknown_notes + source.notes + [problem.message for problem in source.problems]
     return Cohort(source, rows, labels, images.iloc[rows], notes + [data.notes[0]] * data.generated)
