@@ -308,6 +308,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'ltmed.data.copies._promising': ('api/data/copies.html#_promising', 'ltmed/data/copies.py'),
                                    'ltmed.data.copies._signatures': ('api/data/copies.html#_signatures', 'ltmed/data/copies.py'),
                                    'ltmed.data.copies._slices': ('api/data/copies.html#_slices', 'ltmed/data/copies.py'),
+                                   'ltmed.data.copies._spectra': ('api/data/copies.html#_spectra', 'ltmed/data/copies.py'),
                                    'ltmed.data.copies._whole': ('api/data/copies.html#_whole', 'ltmed/data/copies.py'),
                                    'ltmed.data.copies.copied_from': ('api/data/copies.html#copied_from', 'ltmed/data/copies.py'),
                                    'ltmed.data.copies.groups_of': ('api/data/copies.html#groups_of', 'ltmed/data/copies.py'),

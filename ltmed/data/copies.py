@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
 from .dataset import Source
-from .likeness import agreement, best_poses, ring_spectra, thumbnail
+from .likeness import SIDE, SPECTRUM_SHAPE, agreement, best_poses, ring_spectra, thumbnail
 from .splits import link_groups
 
 # %% ../../nbs/api/data/copies.ipynb #a044e01e
@@ -66,10 +66,10 @@ def _cells(signatures: np.ndarray) -> list[np.ndarray]:
 
 def _candidates(signatures: np.ndarray, cells: list[np.ndarray], keys: np.ndarray, asks: np.ndarray) -> np.ndarray:
     """Pairs of rows: each image that `asks`, with its three nearest neighbours that have another key."""
-    pairs = [np.empty((0, 2), int)]
+    pairs, keys = [np.empty((0, 2), int)], keys.astype(np.int32)
     for cell in cells:
         asking, members = cell[asks[cell]], signatures[cell].T
-        for part in _slices(len(asking), 256):
+        for part in _slices(len(asking), 64):
             rows = asking[part]
             scores = signatures[rows] @ members
             scores[keys[rows, None] == keys[cell]] = -np.inf
@@ -112,38 +112,51 @@ def _keys(joined: DisjointSet) -> np.ndarray:
     return np.array([joined[row] for row in range(len(joined))])
 
 
-def _join_uncertain(joined: DisjointSet, agreements: dict[tuple[int, int], float]) -> None:
+def _join_uncertain(joined: DisjointSet, matches: list[tuple[float, list[int]]]) -> None:
     """Join the best matches first, but let no chain of them grow large enough to unbalance a split."""
     limit = max(10, joined.n_subsets // 100)
     pictures = dict.fromkeys(_keys(joined).tolist(), 1)  # Verified copies count as one.
-    for first, second in sorted(agreements, key=lambda pair: -agreements[pair]):
+    for _, (first, second) in sorted(matches, reverse=True):
         size = pictures[joined[first]] + pictures[joined[second]]
-        if agreements[first, second] > _UNCERTAIN and size <= limit and joined.merge(first, second):
+        if size <= limit and joined.merge(first, second):
             pictures[joined[first]] = size
 
 
+def _spectra(views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the views that show any detail, and their spectra."""
+    rows = np.flatnonzero(views.any((1, 2)))
+    spectra = np.empty((len(rows), *SPECTRUM_SHAPE), np.complex64)
+    for part in _slices(len(rows), 16):  # Small batches stay in the processor's cache.
+        spectra[part] = ring_spectra(views[rows[part]])
+    has_detail = spectra.any((1, 2))
+    return rows[has_detail], spectra[has_detail]
+
+
 def match_thumbnails(thumbnails: np.ndarray) -> Matches:
-    """The near copies among one or more thumbnails."""
-    count = len(thumbnails)
-    spectra = np.concatenate([ring_spectra(thumbnails[part]).astype(np.complex64) for part in _slices(count, 32)])
-    detailed = np.flatnonzero(spectra.any((1, 2)))
-    if len(detailed) < 2:
+    """The near copies among thumbnails. Two images match if any of their views do."""
+    count, views = len(thumbnails), thumbnails.reshape(-1, SIDE, SIDE)
+    rows, spectra = _spectra(views)
+    if len(rows) < 2:
         return Matches(np.arange(count), np.arange(count))
-    signatures = _signatures(spectra[detailed])
+    owners, signatures = rows // 2, _signatures(spectra)
     cells, joined = _cells(signatures), DisjointSet(range(count))
-    agreements: dict[tuple[int, int], float] = {}
+    tried, uncertain = set(), []
     keys, asks = np.arange(count), np.ones(count, bool)
     while asks.any():
-        pairs = detailed[_candidates(signatures, cells, keys[detailed], asks[detailed])]
+        pairs = _candidates(signatures, cells, keys[owners], asks[owners])
         asks[:] = False
         for first, second, pose in _promising(spectra, pairs):
-            if (first, second) not in agreements and not joined.connected(first, second):
-                agreements[first, second] = _agreement(thumbnails[[first, second]], pose)
-                if agreements[first, second] > _VERIFIED:
-                    joined.merge(first, second)
-                    asks[[first, second]] = True
+            images = owners[[first, second]].tolist()
+            if (first, second) in tried or joined.connected(*images):
+                continue
+            tried.add((first, second))
+            if (score := _agreement(views[rows[[first, second]]], pose)) > _VERIFIED:
+                joined.merge(*images)
+                asks[images] = True
+            elif score > _UNCERTAIN:
+                uncertain.append((score, images))
         keys = _keys(joined)
-    _join_uncertain(joined, agreements)
+    _join_uncertain(joined, uncertain)
     return Matches(keys, _keys(joined))
 
 # %% ../../nbs/api/data/copies.ipynb #453376e9
