@@ -1,7 +1,8 @@
 """Measure the search for near copies on real images: what it finds, whom it joins wrongly, and what it costs.
 
 It takes a folder with ham10000/, odir5k/ and nih_cxr_1000/. Every third patient or lesion, in the
-order of their ids, served to choose the thresholds, and `accuracy` leaves those out. Times are CPU time.
+order of their ids, served to choose the thresholds, and `accuracy` leaves those out. Times are CPU time,
+so run it with OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import pandas as pd
 from PIL import Image, ImageEnhance, ImageOps
 
 from ltmed.data.copies import match_thumbnails
-from ltmed.data.likeness import SIDE, thumbnail
+from ltmed.data.likeness import thumbnail
 from ltmed.data.load import load_data
 from ltmed.data.store import decode
 
@@ -102,25 +103,29 @@ def accuracy_rows(root: Path) -> Iterator[Row]:
             yield {"set": name, "measure": measure, "images": part.sum(), **found}
 
 
-def first_load(data: Path, **options: Any) -> float:
-    """CPU seconds to check, split and store a folder at 224 px, with an empty cache."""
-    with TemporaryDirectory() as cache, patch.dict(os.environ, LTMED_CACHE=cache):
+def load_cost(data: Path, **options: Any) -> Row:
+    """A first load at 224 px. `ratio` is its time over the part not spent on thumbnails and the search."""
+    spent = []
+
+    def timed(function: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+        def wrapper(pixels: np.ndarray) -> Any:
+            started = time.thread_time()
+            result = function(pixels)
+            spent.append(time.thread_time() - started)
+            return result
+
+        return wrapper
+
+    with (
+        TemporaryDirectory() as cache,
+        patch.dict(os.environ, LTMED_CACHE=cache),
+        patch("ltmed.data.cache.thumbnail", timed(thumbnail)),
+        patch("ltmed.data.copies.match_thumbnails", timed(match_thumbnails)),
+    ):
         started = time.process_time()
         decode(load_data(data, size=224, **options), 224)
-        return time.process_time() - started
-
-
-def load_cost(data: Path, **options: Any) -> Row:
-    """A first load over one whose thumbnails are blank, which turns the search off. Each is the best of three."""
-    blank, plain, full = np.zeros((2, SIDE, SIDE), np.uint8), [], []
-    for _ in range(3):
-        with (
-            patch("ltmed.data.cache.thumbnail", lambda _: blank),
-            patch("ltmed.data.copies.match_thumbnails", lambda thumbnails: [np.arange(len(thumbnails))] * 2),
-        ):
-            plain.append(first_load(data, **options))
-        full.append(first_load(data, **options))
-    return {"measure": "first load", "seconds": min(full), "ratio": min(full) / min(plain)}
+        seconds = time.process_time() - started
+    return {"measure": "first load", "seconds": seconds, "ratio": seconds / (seconds - sum(spent))}
 
 
 def cost_rows(root: Path) -> Iterator[Row]:
