@@ -26,7 +26,7 @@ def thumbnail(pixels: np.ndarray) -> np.ndarray:
     if left or top:
         views[1] = np.asarray(small)[top : top + SIDE, left : left + SIDE]
         small = small.resize((SIDE, SIDE), Image.Resampling.LANCZOS)
-    views[0] = small
+    views[0] = np.asarray(small)
     return views
 
 # %% ../../nbs/api/data/likeness.ipynb #512aa29d
