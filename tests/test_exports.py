@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import write_images
+from conftest import TINY, write_folder, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -138,6 +138,13 @@ def test_a_real_class_can_be_kept(examine):
     assert len(examine(columns, hold_out="unknown").held_out.table) == 1
     data = examine({"dx": [*COMMON, "cyst|check valve", *["cyst"] * 3]}, keep_labels="check valve", task="multi-label")
     assert labels_of(data)[36] == "check valve|cyst"
+
+
+def test_a_model_with_a_kept_class_is_scored_on_it():
+    root = write_folder(Path("sorted"), {"cyst": 20, "unknown": 20})
+    study = ltmed.compare(root, "erm", keep_labels="unknown", seeds=1, out="study", **TINY | {"epochs": 1})
+    scores = study.model("erm").evaluate(root, split="all").per_class
+    assert sorted(scores.index) == ["cyst", "unknown"]
 
 
 def test_a_folder_or_a_column_for_a_placeholder_is_no_class(examine):

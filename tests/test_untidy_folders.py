@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import write_images
+from conftest import TINY, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -111,6 +111,17 @@ def test_two_eyes_in_a_table_stay_on_one_side_unless_grouping_is_off():
     data = ltmed.load_data(ROOT, labels=labels)
     assert data.table["group"].nunique() == 30 and "60 images form 30 groups" in str(data)
     assert ltmed.load_data(ROOT, labels=labels, group_column="none").table["group"].nunique() == 60
+
+
+def test_the_other_eye_of_a_study_patient_joins_neither_the_pool_nor_a_cohort():
+    write_images(ROOT, [f"{kind(patient)}/{patient}_left.png" for patient in range(30)])
+    write_images(Path("later"), [f"{kind(patient)}/{patient}_right.png" for patient in range(42)], (9, 9))
+    data = ltmed.load_data(ROOT, unlabelled="later")
+    assert sorted(data.unlabelled.table["image"]) == sorted(f"{kind(one)}/{one}_right.png" for one in range(30, 42))
+
+    model = ltmed.fit(data, "erm", out="study", **TINY | {"epochs": 1})
+    with pytest.raises(LtmedError, match=f"{(data.table['split'] != 'test').sum()} of 42 images have the id"):
+        model.evaluate("later")
 
 
 def test_slides_several_folders_down_are_the_groups():

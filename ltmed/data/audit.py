@@ -39,11 +39,9 @@ def _with_subjects(source: Source) -> Source:
     keys = {name: source.table[column] for name, column in SUBJECT_COLUMNS.items()}
     shared = [name for name, key in keys.items() if is_placeholder(key)]
     keys = {name: key for name, key in keys.items() if key.count() and name not in shared}
-    # Subjects become numbers, so their names are kept for `Source.ids`.
-    table = source.table.assign(name_id=source.table.get("name_id", source.table["subject"]))
     return replace(
         source,
-        table=table.assign(subject=link_groups(source.table["subject"], *keys.values())),
+        table=source.table.assign(subject=link_groups(source.table["subject"], *keys.values())),
         grouped_by=[*source.grouped_by, *keys],
         problems=source.problems + [Problem(f"All images share {name}, so it is ignored.") for name in shared],
     )

@@ -104,8 +104,7 @@ class Source:
         """Each image's [id keys](ids.ipynb). `with_shared` keeps an id that every image has."""
         details = self.table[[]] if self.details is None else self.details
         written = [(str(name), cells) for name, cells in details.items() if repr(name) in self.grouped_by]
-        written += [("", cells) for _, cells in self.table.filter(["subject", "name_id", "path_id"]).items()]
-        # A subject that is not text is only a group's number.
+        written += [("", cells) for _, cells in self.table.filter(like="_id").items()]
         columns = [[id_key(cell, name) if isinstance(cell, str) else "" for cell in cells] for name, cells in written]
         columns += [cells.fillna("").tolist() for _, cells in self.table.filter(["patient", "study"]).items()]
         columns = [keys for keys in columns if with_shared or not is_placeholder(pd.Series(keys))]

@@ -63,7 +63,7 @@ def _with_patients(source: Source, patients: pd.Series) -> Source:
     )
     return replace(
         source,
-        table=source.table.assign(subject=patients),
+        table=source.table.assign(subject=patients, folder_id=patients),
         grouped_by=["the subfolders"],
         problems=[*source.problems, Problem(note, images=patients.dropna().unique().tolist())],
     )

@@ -141,9 +141,11 @@ def _grouping_notes(source: Source) -> list[str]:
     return ["No patient or lesion ids were found. If a patient has several images, the scores may be too good."]
 
 
-def _with_pool(data: ImageData, labelled: Source, unlabelled: str, size: int, drop_unusable: bool) -> ImageData:
+def _with_pool(
+    data: ImageData, labelled: Source, unlabelled: str, size: int, drop_unusable: bool, pattern: str | None
+) -> ImageData:
     if unlabelled != "leftover":
-        data.unlabelled = read_unlabelled(Path(unlabelled), labelled, size)
+        data.unlabelled = read_unlabelled(Path(unlabelled), labelled, size, pattern)
         data.problems += [_settled(problem, drop_unusable) for problem in data.unlabelled.problems]
     elif data.leftover:
         data.unlabelled = data.source
@@ -211,7 +213,7 @@ def examine_data(
     if hierarchy is not None:
         parents = read_hierarchy(hierarchy, classes)[:, np.isin(classes, kept.classes)]
         result.hierarchy = parents[parents.any(1)]
-    return _with_pool(result, source, unlabelled, size, drop_unusable) if unlabelled else result
+    return _with_pool(result, source, unlabelled, size, drop_unusable, group_pattern) if unlabelled else result
 
 # %% ../../nbs/api/data/load.ipynb #a1020bce
 def refuse_problems(data: ImageData) -> ImageData:

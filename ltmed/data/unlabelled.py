@@ -17,19 +17,25 @@ from .copies import copied_from
 from .dataset import Source, left_out
 from .ids import is_placeholder
 from .images import FORMATS, is_image
+from .masks import find_masks
+from .names import share_a_patient
 from .walk import files_below
 from ..errors import LtmedError
 
 # %% ../../nbs/api/data/unlabelled.ipynb #b0aa5e4c
-def read_unlabelled(folder: Path, labelled: Source, size: int) -> Source:
+def read_unlabelled(folder: Path, labelled: Source, size: int, pattern: str | None = None) -> Source:
     """The images below `folder` that have nothing to do with `labelled`."""
     root = folder.expanduser().resolve()
     if not (names := [name for name in files_below(root) if is_image(f"{root}/{name}")]):
         raise LtmedError(f"{folder} holds no {FORMATS} image. Check --unlabelled.")
+    masks = find_masks(root, names)
+    names = [name for name in names if name not in masks]
     table = pd.DataFrame({"image": names, "subject": None}, dtype=object)
     pool = read_files(Source(root.name, [], table, [f"{root}/{name}" for name in names]), size)
     is_related = comparable_digests(pool, labelled).isin(comparable_digests(labelled, pool))
     is_related |= copied_from(pool, labelled)
+    if "path_id" in labelled.table:  # Arrays have no file names.
+        is_related |= share_a_patient(pool.table["image"].tolist(), labelled, pattern)
     for column in set(labelled.table) & set(SUBJECT_COLUMNS.values()):
         if not is_placeholder(labelled.table[column]):
             is_related |= pool.table[column].isin(labelled.table[column].dropna())
@@ -38,4 +44,5 @@ def read_unlabelled(folder: Path, labelled: Source, size: int) -> Source:
     related = left_out(
         "unlabelled images are copies of labelled ones or share their patient", pool.table["image"][is_related].tolist()
     )
-    return replace(pool.select(np.flatnonzero(~is_related)), problems=pool.problems + related)
+    problems = pool.problems + left_out("unlabelled files are masks", sorted(masks)) + related
+    return replace(pool.select(np.flatnonzero(~is_related)), problems=problems)

@@ -16,6 +16,7 @@ from ..data.copies import groups_of
 from ..data.dataset import ImageData, Source
 from ..data.load import examine_data
 from ..data.longtail import frequency_groups
+from ..data.non_labels import kept_names
 from ..data.seen import seen_share, seen_table
 from ..data.tables.columns import named_columns
 from ..data.tables.headers import is_case_header, is_person_header
@@ -111,7 +112,10 @@ def read_cohort(model: Predictor, data: Any, split: str | None, allow_unknown: b
     if isinstance(data, ImageData):
         parse_options(options, {})
     else:
-        data = examine_data(**parse_options({"data": data, **options, "size": size}, DATA_OPTIONS))
+        options = parse_options({"data": data, **options, "size": size}, DATA_OPTIONS)
+        # A class that the model has is no placeholder, even if it is called `unknown`.
+        options["keep_labels"] = sorted(kept_names(options.get("keep_labels"), about["classes"]))
+        data = examine_data(**options)
     source = data.source
     # Too few images to train on, or a missing class, are no obstacle here.
     if blocking := [str(problem) for problem in source.problems if problem.blocking]:

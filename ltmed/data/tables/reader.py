@@ -224,7 +224,7 @@ def join_table(name: str, table: pd.DataFrame, index: FileIndex, options: TableO
     listing = pd.DataFrame({"image": names, "split": "" if splits is None else splits}, dtype=object)
     reader = table.groupby(readers).ngroup() if readers else 0
     listing = listing.assign(subject=link_groups(names, *keys), place=_located(table[image]), reader=reader)
-    listing = listing.reset_index(drop=True)
+    listing = listing.assign(folder_id=subjects.get("the subfolders")).reset_index(drop=True)
     source = Source(name, [], listing, [index.path(number) for number in files], notes=notes, grouped_by=grouped_by)
     source = replace(source.labelled(labels.classes, labels.values), problems=problems + labels.problems, details=table)
     source = source.select(np.flatnonzero(~table.index.isin(labels.reported)))
