@@ -12,12 +12,12 @@ import json
 import sys
 import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import LtmedError, look_up, unknown
+from .errors import LtmedError, look_up, some, unknown
 from .methods.registry import METHODS, select_methods
 from .options import DATA_OPTIONS, OPTIONS, Option, data_options, laid_over, parse_options, read_config
 
@@ -67,28 +67,44 @@ def _protect(output: str | None, suffix: str) -> None:
         raise LtmedError(f"{output} exists and is not a {suffix} file. Choose another --out.")
 
 
-def _predict(arguments: argparse.Namespace) -> None:
+def _write_pieces(pieces: Iterable[str], output: str | None) -> None:
+    from ltmed.files import atomic
+
+    if not output:
+        sys.stdout.writelines(pieces)
+        return
+    with (
+        atomic(Path(output)) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        file.writelines(pieces)
+
+
+def _predict(arguments: argparse.Namespace) -> int:
     from ltmed.deploy.predictor import load_model
-    from ltmed.files import atomic, csv_text
+    from ltmed.files import csv_text
 
     _protect(arguments.csv, ".csv")
     model = load_model(arguments.model)
     if model.description["generated_data"]:
         print("This model was trained on generated images.", file=sys.stderr)
-    options = {name: getattr(arguments, name) for name in ("prevalence", "costs", "coverage", "flag_unfamiliar")}
-    first = next(tables := model.stream(arguments.inputs, **options))
+    names = ("prevalence", "rule", "costs", "coverage", "raw", "flag_unfamiliar")
+    inputs = arguments.inputs if len(arguments.inputs) > 1 else arguments.inputs[0]
+    first = next(tables := model.stream(inputs, **{name: getattr(arguments, name) for name in names}))
     if prevalence := first.attrs.get("prevalence"):
-        shares = ", ".join(f"{name} {100 * share:.3g}%" for name, share in prevalence.items())
-        print(f"Probabilities are calibrated for this prevalence: {shares}.", file=sys.stderr)
-    pieces = (csv_text(table, header=table is first) for table in chain([first], tables))
-    if not arguments.csv:
-        sys.stdout.writelines(pieces)
-        return
-    with (
-        atomic(Path(arguments.csv)) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        file.writelines(pieces)
+        shares = [f"{name} {100 * share:.3g}%" for name, share in prevalence.items()]
+        print(f"Probabilities are calibrated for this prevalence: {some(shares, 20)}.", file=sys.stderr)
+    failed: list[str] = []
+
+    def pieces() -> Iterator[str]:
+        for table in chain([first], tables):
+            failed.extend(table["image"][table["error"] != ""])
+            yield csv_text(table, header=table is first)
+
+    _write_pieces(pieces(), arguments.csv)
+    if failed:
+        print(f"ltmed: Cannot read {some(failed)}. The column `error` says why.", file=sys.stderr)
+    return 1 if failed else 0
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -171,9 +187,16 @@ def _add_predict(parser: _Parser) -> None:
     add("inputs", metavar="INPUT", nargs="+", help="image files or folders")
     add("--out", dest="csv", metavar="CSV", help="write the table to this file instead of printing it")
     add("--prevalence", metavar="X", help="calibrate for a table of it, or validation, training, uniform or estimate")
+    add("--rule", metavar="X", default="scored", help="scored (default: as in the report) or likeliest")
     add("--costs", metavar="FILE", help="add the cheapest decision, from a table of true classes and actions")
     add("--coverage", metavar="X", type=float, help="add a set that holds the true class this often, such as 0.9")
-    add("--flag-unfamiliar", action="store_true", help="add whether each image is unlike the training images")
+    add("--raw", action="store_true", help="give the network's raw scores in place of calibrated probabilities")
+    add(
+        "--flag-unfamiliar",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="say whether each image is blank or unlike the training images (default: yes)",
+    )
 
 
 def _add_evaluate(parser: _Parser) -> None:
@@ -237,7 +260,7 @@ def main(words: Sequence[str] | None = None) -> int:
         arguments = look_up("command", words[0], commands).parse_all(words[1:])
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"ltmed: {message}", file=sys.stderr)
-            arguments.action(arguments)
+            return arguments.action(arguments) or 0
     except LtmedError as error:
         print(f"ltmed: {error}", file=sys.stderr)
         return 2

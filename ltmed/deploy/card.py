@@ -9,6 +9,8 @@ __all__ = ['model_card']
 from collections.abc import Mapping
 from typing import Any
 
+from .detector import detector_limit
+from .population import default_population
 from ..files import markdown_table, markdown_text
 from ..models.network import holds_images
 from ..targets import MULTI_LABEL
@@ -24,7 +26,7 @@ def _results(about: Mapping[str, Any]) -> list[str]:
     word = "test" if evidence["split"] == "test" else "validation"
     columns |= {f"{word} images": evidence["counts"], **evidence["scores"]}
     if about["task"] == MULTI_LABEL:
-        columns["threshold"] = [f"{threshold:.3g}" for threshold in about["thresholds"]]
+        columns["threshold of the raw score"] = [f"{threshold:.3g}" for threshold in about["thresholds"]]
     text = f"Scores are in percent, on {word} images."
     if word == "validation":
         text += " Those images also chose the checkpoint, so the scores are too good. No test image was scored."
@@ -34,16 +36,18 @@ def _results(about: Mapping[str, Any]) -> list[str]:
 
 
 def _in_the_clinic(about: Mapping[str, Any]) -> list[str]:
-    if not about["calibration"]:
+    if not (population := default_population(about)):
         return []
     text = (
-        "By default, probabilities are not calibrated. On average they fit the assumed prevalence below, in percent. "
-        "Given a `prevalence`, `predict` calibrates them for it, with a temperature of "
-        f"{about['calibration']['temperature']:.2f}. The table also gives the share of each class's scored images that "
-        "`flag_unfamiliar` wrongly flags."
+        f"Probabilities are calibrated for the prevalence among {population.name}. Where the classes are more or less "
+        "common, give `predict` that `prevalence`. `prediction` is the rule that was scored above, at any prevalence. "
+        f"Raw scores are not calibrated: they need a temperature of {about['calibration']['temperature']:.2f}, and on "
+        "average they fit the assumed prevalence. The table is in percent, and also gives how many of each class's "
+        "scored images are wrongly flagged as `unfamiliar`."
     )
     columns = {
         "class": about["classes"],
+        "prevalence": [f"{100 * one:.3g}" for one in population.prevalence],
         "assumed prevalence": [f"{100 * one:.3g}" for one in about["assumed_prevalence"]],
     }
     columns["flagged"] = about["detector"]["flagged"]
@@ -71,7 +75,8 @@ def _limits(about: Mapping[str, Any]) -> list[str]:
         "It holds features and labels of each training image. Protect it like the data." * holds_images(about["heads"]),
         "It was scored only on images of the collection that it was trained on. Other sites and devices may differ.",
         "It gives an answer for any image, also for one that shows none of its classes. No flag catches them all.",
-        "Its probabilities are not calibrated." * (not about["calibration"]),
+        "It gives raw scores, which are not calibrated." * (not about["calibration"]),
+        detector_limit(about).replace("`", ""),
         f"These have under {_FEW_IMAGES} scored images, so their scores are rough: {', '.join(thin)}." * bool(thin),
         *evidence["notes"],
     ]

@@ -51,4 +51,5 @@ def each_image(inputs: Input | Iterable[Input]) -> Iterator[Path | np.ndarray]:
         raise LtmedError(f"Cannot predict on a {type(inputs).__name__}. Give paths or uint8 NumPy arrays.")
     else:
         for item in inputs:
-            yield from each_image(item)
+            is_missing = isinstance(item, str | Path) and not Path(item).expanduser().exists()
+            yield from [Path(str(item))] if is_missing else each_image(item)

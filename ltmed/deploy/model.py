@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from .onnx import export_onnx
 from .predictor import MODEL_FORMAT, Predictor
 from ..errors import LtmedError, look_up
-from ..evaluate.novelty import VirtualLogit
 from ..files import atomic, read_versioned, write_json, write_text
 from ..models.backbones import Backbone, create_backbone
 from ..models.network import Encoder, classifier, rebuild_body, rebuild_head, to_float
@@ -32,8 +31,8 @@ class Model(Predictor):
     """A trained classifier with all that it needs to predict."""
 
     def __init__(self, description: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-        parts = (weights[f"detector.{name}"].numpy() for name in VirtualLogit._fields)
-        super().__init__(description, VirtualLogit(*parts) if description["detector"] else None)
+        names = [name for name in weights if name.startswith("detector.")]
+        super().__init__(description, {name.removeprefix("detector."): weights[name].numpy() for name in names})
         self.weights, self.device = dict(weights), torch.device("cpu")
         for slot, parts in {"head": description["heads"], "body": description["bodies"]}.items():
             for part in parts:
@@ -105,8 +104,11 @@ def load_model(folder: str | Path) -> Model:
     if hashlib.sha256(content).hexdigest() != description.get("sha256"):
         raise LtmedError(f"The weights in {folder} are damaged or belong to another model. Save or copy it again.")
     try:
-        return Model(description, load(content))
+        model = Model(description, load(content))
     except (KeyError, TypeError, RuntimeError) as error:
         raise LtmedError(
             f"{folder / 'model.json'} does not match its weights ({error!r:.200}). Restore the file."
         ) from error
+    if (folder := folder.resolve()).name == "model" and (folder.parent / "study.json").is_file():
+        model.study_folder = folder.parent
+    return model

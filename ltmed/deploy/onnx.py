@@ -6,7 +6,6 @@
 __all__ = ['export_onnx']
 
 # %% ../../nbs/api/deploy/onnx.ipynb #b29319e3
-import base64
 import json
 import logging
 import warnings
@@ -15,30 +14,50 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import save
 from torch import Tensor, nn
 
+from .detector import detector_limit
+from .population import default_population
 from .predictor import MODEL_FORMAT, Predictor
 from .runtime import NEEDS_ONNX
 from ..errors import LtmedError
+from ..evaluate.calibration import Calibration
 from ..files import atomic
 from ..models.network import to_float
 from ..targets import MULTI_LABEL
 
 # %% ../../nbs/api/deploy/onnx.ipynb #fd1344cf
 _TOLERANCE = 1e-3
+_RAW = "This model was saved without a calibration, so the output `probabilities` holds raw scores."
+_OUTPUTS = ["probabilities", "logits", "features", "prediction", "unfamiliar"]
 
 
 class _Deployed(nn.Module):
-    def __init__(self, network: nn.Sequential, task: str) -> None:
+    """A network with the default answers of `predict`."""
+
+    def __init__(self, network: nn.Sequential, model: Predictor) -> None:
         super().__init__()
-        self.network, self.task = network, task
+        about, self.network, self.is_multi = model.description, network, model.task == MULTI_LABEL
+        self.temperature, self.offsets = 1.0, torch.zeros(len(model.classes))
+        if population := default_population(about):
+            calibration = Calibration.restore(about["calibration"])
+            self.temperature = calibration.temperature
+            self.offsets = torch.from_numpy(calibration.offsets(population.prevalence)).float()
+        if self.is_multi:  # In float32, a confident score and its threshold would both round to 1.
+            thresholds = torch.tensor(about["thresholds"], dtype=torch.float64)
+            self.least_logits = thresholds.logit().clamp(max=37).float()
+        arrays = {name: torch.tensor(values) for name, values in model.detector.arrays.items()}
+        self.detector = model.detector._replace(arrays=arrays)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.network[1](features := self.network[0](to_float(images)))
-        return logits.sigmoid() if self.task == MULTI_LABEL else logits.softmax(1), logits, features
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        pixels = to_float(images)
+        logits = self.network[1](features := self.network[0](pixels))
+        calibrated = logits / self.temperature + self.offsets
+        probabilities = calibrated.sigmoid() if self.is_multi else calibrated.softmax(1)
+        prediction = logits >= self.least_logits if self.is_multi else logits.argmax(1)
+        return probabilities, logits, features, prediction, self.detector.flags(pixels, features, torch)
 
-
+# %% ../../nbs/api/deploy/onnx.ipynb #2844a270
 def _probes(side: int, channels: int) -> np.ndarray:
     """Smooth pictures, which a trained network answers less uniformly than noise."""
     coarse = torch.rand(5, channels, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -56,7 +75,7 @@ def _graph(module: nn.Module, example: np.ndarray) -> Any:
                 module.eval(),
                 (torch.from_numpy(example),),
                 input_names=["images"],
-                output_names=["probabilities", "logits", "features"],
+                output_names=_OUTPUTS,
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -82,18 +101,23 @@ def export_onnx(network: nn.Sequential, model: Predictor, path: Path) -> Path:
     if path.suffix.lower() != ".onnx":
         raise LtmedError(f"{path} does not end in .onnx. Choose another name.")
     probes = _probes(about["preprocessing"]["stored_side"], about["preprocessing"]["channels"])
-    graph = _graph(_Deployed(network, about["task"]), probes[:2])
+    graph = _graph(_Deployed(network, model), probes[:2])
     for name in ("classes", "task", "thresholds", "preprocessing", "assumed_prevalence"):
         graph.metadata_props.add(key=name, value=json.dumps(about.get(name)))
     graph.metadata_props.add(key="description", value=json.dumps(about | {"format_version": MODEL_FORMAT}))
-    detector = save(model.detector._asdict() if model.detector else {})
-    graph.metadata_props.add(key="detector", value=base64.b64encode(detector).decode())
+    population = default_population(about)
+    graph.metadata_props.add(key="prevalence", value=json.dumps(population.prevalence.tolist() if population else None))
     content = graph.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for batch in (probes[:1], probes):
-        gap = np.abs(session.run(None, {"images": batch})[0] - model.chances(model.logits(batch))).max()
-        if not gap <= _TOLERANCE:
-            raise LtmedError(f"ONNX Runtime differs from torch by {gap:.3g} in a probability, so nothing is written.")
+        logits, flags = session.run(["logits", "unfamiliar"], {"images": batch})
+        own_logits, own_flags = model.outputs(batch)
+        gap = np.abs(model.chances(logits) - model.chances(own_logits)).max()
+        if not gap <= _TOLERANCE or (flags != own_flags).any():
+            difference = "in `unfamiliar`" if gap <= _TOLERANCE else f"by {gap:.3g} in a score"
+            raise LtmedError(f"ONNX Runtime differs from torch {difference}, so nothing is written.")
+    for limit in filter(None, [detector_limit(about), "" if population else _RAW]):
+        warnings.warn(limit, stacklevel=1)
     with atomic(path) as draft:
         draft.write_bytes(content)
     return path

@@ -6,8 +6,9 @@
 __all__ = ['MODEL_FORMAT', 'Predictor', 'load_model']
 
 # %% ../../nbs/api/deploy/predictor.ipynb #84352b66
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, starmap
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,11 +16,12 @@ import numpy as np
 import pandas as pd
 
 from ..data.cache import in_threads
-from ..data.images import FORMATS, open_picture, to_square
-from .answers import Answers, stored
+from ..data.images import FORMATS, UnreadableImage, open_picture, to_square
+from .answers import Answers, Batch, stored
+from .detector import Detector
 from .inputs import Input, each_image
-from ..errors import LtmedError
-from ..evaluate.novelty import VirtualLogit
+from ..errors import LtmedError, some
+from ..evaluate.appearance import as_images
 from ..evaluate.probabilities import chances
 from ..presets import evaluation_batch
 from ..targets import MULTI_LABEL
@@ -30,16 +32,18 @@ if TYPE_CHECKING:
     from ltmed.evaluate.cohort import Evaluation
 
 # %% ../../nbs/api/deploy/predictor.ipynb #dbb4af7f
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
+_NO_IMAGE = f"There is no image to predict. Give {FORMATS} files, or a folder of them."
 
 
 class Predictor:
     """A described classifier. Subclasses run the network."""
 
     device_type = "cpu"
+    study_folder: Path | None = None  # The study that it was taken or loaded from. It is never saved.
 
-    def __init__(self, description: dict[str, Any], detector: VirtualLogit | None) -> None:
-        self.description, self.detector = description, detector
+    def __init__(self, description: dict[str, Any], detector_arrays: Mapping[str, np.ndarray]) -> None:
+        self.description, self.detector = description, Detector.of(description, detector_arrays)
         self.classes: list[str] = description["classes"]
         self.task: str = description["task"]
 
@@ -59,7 +63,7 @@ class Predictor:
     def squares(self, images: Sequence[Path | np.ndarray]) -> np.ndarray:
         """Files or pixels as one uint8 batch, fitted as in training."""
         if not images:
-            raise LtmedError(f"There is no image to predict. Give {FORMATS} files, or a folder of them.")
+            raise LtmedError(_NO_IMAGE)
         return np.stack(list(in_threads(self._square, images)))
 
     def squares_of(self, source: "Source", rows: np.ndarray) -> np.ndarray:
@@ -80,54 +84,67 @@ class Predictor:
         """The network's output for uint8 images that `to_square` has fitted."""
         return self.features_and_logits(squares)[1]
 
-    def outputs(self, squares: np.ndarray, with_novelty: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The logits, and how unfamiliar each image is."""
+    def outputs(self, squares: np.ndarray, with_flags: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The logits, and whether each image is unfamiliar."""
         features, logits = self.features_and_logits(squares)
-        if self.detector and with_novelty:
-            return logits, self.detector.residuals(features)
-        return logits, np.full(len(logits), np.nan)
+        return logits, self.detector.flags(as_images(squares), features) if with_flags else np.zeros(len(logits), bool)
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
-        """Probabilities: of each finding, or over the classes."""
+        """Raw scores, which are not calibrated: of each finding, or over the classes."""
         return chances(logits, self.task == MULTI_LABEL)
 
     @property
     def assumed_prevalence(self) -> pd.Series:
-        """The prevalence at which the network's own probabilities are right on average."""
+        """The prevalence at which the raw scores are right on average."""
         stored(self.description, "calibration")
         return pd.Series(self.description["assumed_prevalence"], self.classes)
 
-    def _passes(
-        self, inputs: Input | Iterable[Input], with_novelty: bool
-    ) -> Iterator[tuple[list[str], np.ndarray, np.ndarray, int]]:
+    def _square_or_reason(self, image: Path | np.ndarray) -> np.ndarray | str:
+        try:
+            return self._square(image)
+        except UnreadableImage as error:
+            return error.reason or "it cannot be decoded"
+
+    def _passes(self, inputs: Input | Iterable[Input], with_flags: bool) -> Iterator[Batch]:
         images, done = each_image(inputs), 0
-        while (batch := list(islice(images, self._batch_size))) or not done:
+        while batch := list(islice(images, self._batch_size)):
             names = [str(image if isinstance(image, Path) else row) for row, image in enumerate(batch, start=done)]
-            yield names, *self.outputs(self.squares(batch), with_novelty), done
+            results = list(in_threads(self._square_or_reason, batch))
+            errors = [result if isinstance(result, str) else "" for result in results]
+            logits, flags = np.zeros((0, len(self.classes))), np.zeros(0, bool)
+            if squares := [result for result in results if not isinstance(result, str)]:
+                logits, flags = self.outputs(np.stack(squares), with_flags)
+            yield Batch(done, names, errors, logits, flags)
             done += len(batch)
+        if not done:
+            raise LtmedError(_NO_IMAGE)
 
     def stream(self, inputs: Input | Iterable[Input], **options: Any) -> Iterator[pd.DataFrame]:
         """The table of `predict`, a batch at a time. `inputs` may be endless, unless the prevalence is estimated."""
         answers = Answers(self.description, **options)
-        passes: Iterable[Any] = self._passes(inputs, with_novelty=answers.novelty is not None)
+        passes: Iterable[Batch] = self._passes(inputs, answers.flag_unfamiliar)
         if answers.must_estimate:
             passes = list(passes)
-            answers.estimate(np.concatenate([logits for _, logits, *_ in passes]))
-        return starmap(answers.table, passes)
+            answers.estimate(np.concatenate([batch.logits for batch in passes]))
+        return map(answers.table, passes)
 
     def predict(
         self,
         inputs: Input | Iterable[Input],
         *,
         prevalence: Any = None,
+        rule: str = "scored",
         costs: Any = None,
         coverage: float | None = None,
-        flag_unfamiliar: bool = False,
+        raw: bool = False,
+        flag_unfamiliar: bool = True,
     ) -> pd.DataFrame:
-        """`image`, `prediction` and a probability per class, for files, folders or uint8 arrays."""
-        return pd.concat(
-            self.stream(inputs, prevalence=prevalence, costs=costs, coverage=coverage, flag_unfamiliar=flag_unfamiliar)
-        )
+        """[A row for each image](answers.ipynb) of some files, folders or uint8 arrays."""
+        options = {"prevalence": prevalence, "rule": rule, "costs": costs, "coverage": coverage, "raw": raw}
+        table = pd.concat(self.stream(inputs, flag_unfamiliar=flag_unfamiliar, **options))
+        if failed := table["image"][table["error"] != ""].tolist():
+            warnings.warn(f"Cannot read {some(failed)}. The column `error` says why.", stacklevel=2)
+        return table
 
     def evaluate(
         self,

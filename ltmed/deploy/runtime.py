@@ -15,7 +15,6 @@ from safetensors.numpy import load
 
 from .predictor import MODEL_FORMAT, Predictor
 from ..errors import LtmedError
-from ..evaluate.novelty import VirtualLogit
 
 # %% ../../nbs/api/deploy/runtime.ipynb #5f0c0e1d
 NEEDS_ONNX = 'ONNX needs more packages. In ltmed\'s folder, run pip install ".[onnx]".'
@@ -42,8 +41,14 @@ class OnnxModel(Predictor):
         description = json.loads(facts["description"])
         if description["format_version"] > MODEL_FORMAT:
             raise LtmedError(f"{path} has format version {description['format_version']}. Upgrade ltmed to open it.")
-        detector = load(base64.b64decode(facts["detector"]))
-        super().__init__(description, VirtualLogit(**detector) if detector else None)
+        # Up to version 3, the detector was stored beside the graph.
+        self._graph_flags = "detector" not in facts
+        super().__init__(description, {} if self._graph_flags else load(base64.b64decode(facts["detector"])))
+
+    def outputs(self, squares: np.ndarray, with_flags: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        if self._graph_flags:
+            return tuple(self.session.run(["logits", "unfamiliar"], {"images": np.asarray(squares)}))
+        return super().outputs(squares, with_flags)
 
     def features_and_logits(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return tuple(self.session.run(["features", "logits"], {"images": np.asarray(squares)}))

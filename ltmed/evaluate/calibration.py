@@ -29,10 +29,14 @@ class Calibration:
     prevalence: np.ndarray
     is_multi: bool
 
+    def offsets(self, prevalence: np.ndarray | None = None) -> np.ndarray:
+        """What to add to the logits, after the temperature, where the classes have that prevalence."""
+        wanted = _log_odds(self.prevalence if prevalence is None else prevalence, self.is_multi)
+        return wanted - _log_odds(self.assumed, self.is_multi)
+
     def chances(self, logits: np.ndarray, prevalence: np.ndarray | None = None) -> np.ndarray:
         """Calibrated probabilities where the classes have that prevalence."""
-        wanted = _log_odds(self.prevalence if prevalence is None else prevalence, self.is_multi)
-        return chances(logits / self.temperature + wanted - _log_odds(self.assumed, self.is_multi), self.is_multi)
+        return chances(logits / self.temperature + self.offsets(prevalence), self.is_multi)
 
     def describe(self) -> dict[str, Any]:
         """The correction as JSON."""
@@ -46,53 +50,83 @@ class Calibration:
         )
 
 # %% ../../nbs/api/evaluate/calibration.ipynb #c87f0cc7
-def _fit(labels: np.ndarray, logits: np.ndarray, temperature: bool, biases: bool) -> tuple[float, np.ndarray]:
-    from scipy.optimize import minimize  # Slow to import, and prediction does without it.
-
-    is_multi, truth = labels.ndim == 2, as_findings(labels, logits.shape[1])
-    # Probabilities of exactly 0 would otherwise decide the temperature alone.
+def _bounded(logits: np.ndarray, is_multi: bool) -> np.ndarray:
+    """Finite logits, also for a head that gives probabilities of exactly 0."""
     logits = logits.astype(np.float64)
-    logits = (logits if is_multi else logits - logits.max(1, keepdims=True)).clip(-1e4, 1e4)
-    precisions = np.append(1.0, np.full(logits.shape[1], 0.01))
-
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-        scaled = logits * np.exp(values[0])
-        shifted = scaled + values[1:]
-        if is_multi:
-            misfit = np.logaddexp(0, np.where(truth == 1, -shifted, shifted))[truth >= 0].sum()
-        else:
-            misfit = (np.logaddexp.reduce(shifted, 1) - shifted[np.arange(len(labels)), labels]).sum()
-        residuals = (chances(shifted, is_multi) - truth) * (truth >= 0)
-        slopes = np.append((residuals * scaled).sum(), residuals.sum(0))
-        return misfit + precisions @ values**2 / 2, slopes + precisions * values
-
-    bounds = [(-10 * temperature, 10 * temperature)] + [(-100 * biases, 100 * biases)] * logits.shape[1]
-    values = minimize(loss, 0 * precisions, jac=True, method="L-BFGS-B", bounds=bounds).x
-    return float(np.exp(-values[0])), values[1:]
+    return (logits if is_multi else logits - logits.max(1, keepdims=True)).clip(-1e4, 1e4)
 
 
 def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
-    """The temperature with the least log loss, without biases."""
-    return _fit(labels, logits, temperature=True, biases=False)[0]
+    """The temperature with the least log loss for single labels, without biases."""
+    from scipy.optimize import minimize_scalar  # Slow to import, and prediction does without it.
+
+    logits = _bounded(logits, is_multi=False)
+
+    def loss(log_temperature: float) -> float:
+        scaled = logits / np.exp(log_temperature)
+        misfit = np.logaddexp.reduce(scaled, 1) - scaled[np.arange(len(labels)), labels]
+        return misfit.sum() + log_temperature**2 / 2
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-10, 10)).x))
+
+# %% ../../nbs/api/evaluate/calibration.ipynb #98e43b3c
+def _misfit(logits: np.ndarray, truth: np.ndarray, shares: np.ndarray, is_multi: bool) -> tuple[float, np.ndarray]:
+    """The log loss and its gradient by the logits. A random label follows the `shares` of the classes."""
+    probabilities, noise = chances(logits, is_multi), 1 / (len(truth) + 2)
+    if is_multi:
+        own, random = (np.where(truth == 1, values, 1 - values) for values in (probabilities, shares))
+    else:
+        own, random = (probabilities * truth).sum(1, keepdims=True), (truth @ shares)[:, None]
+    is_known = truth >= 0 if is_multi else True
+    likelihood = np.where(is_known, (1 - noise) * own + noise * random, 1)
+    trust = is_known * (1 - noise) * own / likelihood
+    return -np.log(likelihood).sum(), trust * (probabilities - truth)
+
+# %% ../../nbs/api/evaluate/calibration.ipynb #cdb5557d
+_IMAGES_TO_LEAVE_THE_TREND = 3
+# The normal priors of log T, the slope and the intercept.
+_CENTRES, _DEVIATIONS = np.array([0, 0.5, 0]), np.array([1, 0.5, 3])
+
+
+def _fit(
+    truth: np.ndarray, logits: np.ndarray, shares: np.ndarray, sizes: np.ndarray, is_multi: bool, temperature: bool
+) -> tuple[float, np.ndarray]:
+    """The temperature, and the log odds of the assumed prevalence. `sizes` are centred log training counts."""
+    from scipy.optimize import minimize
+
+    log_odds = _log_odds(shares, is_multi)
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        (log_temperature, slope, intercept), departures = values[:3], values[3:]
+        scale = np.exp(-log_temperature)
+        scaled = scale * (logits - slope * sizes - intercept)
+        misfit, pulls = _misfit(scaled + log_odds - departures, truth, shares, is_multi)
+        by_class, lengths = pulls.sum(0), np.sqrt(1 + departures**2)
+        surprises = (values[:3] - _CENTRES) / _DEVIATIONS
+        shared = surprises / _DEVIATIONS - [(pulls * scaled).sum(), scale * by_class @ sizes, scale * by_class.sum()]
+        total = misfit + surprises @ surprises / 2 + _IMAGES_TO_LEAVE_THE_TREND * (lengths - 1).sum()
+        return total, np.append(shared, _IMAGES_TO_LEAVE_THE_TREND * departures / lengths - by_class)
+
+    # A bounded loss is flat where the logits are far too large, so the search starts at the best of a few temperatures.
+    starts = [np.r_[start, _CENTRES[1:], 0 * sizes] for start in (range(-2, 9, 2) if temperature else [0])]
+    bounds = [(-10 * temperature, 10 * temperature)] + [(None, None)] * (2 + len(sizes))
+    values = minimize(loss, min(starts, key=lambda start: loss(start)[0]), jac=True, bounds=bounds).x
+    fitted = float(np.exp(values[0]))
+    return fitted, (values[1] * sizes + values[2]) / fitted + values[3:]
 
 
 def fit_calibration(
     labels: np.ndarray, logits: np.ndarray, training_counts: np.ndarray | None = None, temperature: bool = True
 ) -> Calibration:
-    """The correction with the least log loss. Without `temperature`, `assumed` is what the raw logits assume."""
+    """The likeliest correction. Without `temperature`, `assumed` is what the raw logits assume."""
     is_multi, truth = labels.ndim == 2, as_findings(labels, logits.shape[1])
-    scale, biases = _fit(labels, logits, temperature, biases=True)
     known, shown = (truth >= 0).sum(0), (truth == 1).sum(0)
-    is_measured = (shown > 0) & (shown < known)
+    sizes = np.zeros(len(shown)) if training_counts is None else np.log1p(training_counts)
+    shares = shown / known.clip(min=1)
+    scale, assumed = _fit(truth, _bounded(logits, is_multi), shares, sizes - sizes.mean(), is_multi, temperature)
+    assumed = chances(assumed[None], is_multi)[0].clip(1e-300, 1 - 1e-15)
     # A class that is always or never there counts as half an image short of that.
     prevalence = shown.clip(0.5, (known - 0.5).clip(min=0.5)) / known.clip(min=1)
-    assumed = _log_odds(prevalence, is_multi) - biases
-    if is_measured.any():
-        sizes = np.zeros(len(shown)) if training_counts is None else np.log1p(training_counts)
-        levels, places = np.unique(sizes[is_measured], return_inverse=True)
-        typical = np.bincount(places, assumed[is_measured]) / np.bincount(places)
-        assumed = np.where(is_measured, assumed, np.interp(sizes, levels, typical))
-    shares = chances(assumed[None], is_multi)[0].clip(1e-300, 1 - 1e-15)
     # Half an image would be a large share where hardly any label is known.
-    prevalence = np.where(shown > 0, prevalence, np.minimum(prevalence, shares))
-    return Calibration(scale, shares, prevalence / (1 if is_multi else prevalence.sum()), is_multi)
+    prevalence = np.where(shown > 0, prevalence, np.minimum(prevalence, assumed))
+    return Calibration(scale, assumed, prevalence / (1 if is_multi else prevalence.sum()), is_multi)

@@ -22,7 +22,7 @@ from ..errors import LtmedError, look_up, some
 from .arrays import checked, class_sizes, one_each, patient_numbers
 from .intervals import Sample, estimate, interval_text, proportion, seed_noise
 from .metrics import SCORES, ordinal_scores, ranking_scores, run_scores
-from .probabilities import chances
+from .probabilities import chances, expected_calibration_error
 from ..targets import as_findings
 
 # %% ../../nbs/api/evaluate/cohort.ipynb #0979ea5c
@@ -68,6 +68,7 @@ class Evaluation:
     order: Sequence[str] | None = None
     deviations: Any = None
     knows_counts: bool = True  # False if `training_counts` only order the classes.
+    calibrated: np.ndarray | None = None  # The probabilities that `predict` gives, where `logits` are its raw scores.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.specificity, int | float) and 0 < self.specificity <= 1):
@@ -119,6 +120,8 @@ class Evaluation:
         rows = (self.labels >= 0).reshape(len(self.labels), -1).any(1)
         labels, logits, decisions = self.labels[rows], self.logits[rows], self.decisions[rows]
         scores = run_scores(labels, logits, decisions, self.groups, self.training_counts, self.specificity)
+        if self.calibrated is not None:
+            scores["calibrated_ece"] = expected_calibration_error(labels, self.calibrated[rows])
         if not self.knows_counts:
             scores = {name: value for name, value in scores.items() if not name.endswith(("_shot", "tailed_accuracy"))}
         if self.order is not None:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..data.longtail import GROUP_NAMES
 from .metrics import measured_mean
-from .novelty import ACCEPTED, fit_virtual_logit
+from .novelty import fit_virtual_logit
 from .probabilities import chances
 
 # %% ../../nbs/api/evaluate/ood.ipynb #93c91b5c
@@ -105,7 +105,7 @@ def detection_table(
     """A row for each detector's scores, in percent. `groups` gives each known image's class group."""
     rows = {}
     for name, inside in known.items():
-        outside, threshold = unknown[name], np.quantile(inside, ACCEPTED, method="inverted_cdf")
+        outside, threshold = unknown[name], np.quantile(inside, 0.95, method="inverted_cdf")
         auroc = roc_auc_score(np.repeat([0, 1], [len(inside), len(outside)]), np.append(inside, outside))
         rows[name] = {"auroc": auroc, "fpr95": np.mean(outside <= threshold)}
         for group, word in enumerate(GROUP_NAMES if groups is not None else ()):

@@ -14,8 +14,9 @@ import torch
 from ..deploy.answers import describe_sets
 from ..deploy.model import Model
 from ..evaluate.calibration import fit_calibration
-from ..evaluate.novelty import balanced_threshold, fit_virtual_logit
+from ..evaluate.novelty import fit_virtual_logit, usual_limit
 from ..models.heads import head_logits
+from .appearance import read_appearance
 from .runs import Outcome, Record, Runs
 from ..targets import as_findings
 from ..train.result import STRUCTURE, StageResult
@@ -56,6 +57,7 @@ def _for_the_clinic(runs: Runs, record: Record) -> dict[str, Any]:
         "assumed_prevalence": fit_calibration(*validation, counts, temperature=False).assumed.tolist(),
         "training_prevalence": runs.about["data"]["training_prevalence"]
         or (counts / len(runs.images("train"))).tolist(),
+        "prevalence": runs.about["data"].get("prevalence"),
         "sets": None,
     }
     if "test_logits" in record:
@@ -65,21 +67,23 @@ def _for_the_clinic(runs: Runs, record: Record) -> dict[str, Any]:
     return about | ({"thresholds": record["thresholds"].tolist()} if "thresholds" in record else {})
 
 
-def _detector(features: dict[str, Features], record: Record) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    detector = fit_virtual_logit(*features["train"], record["class_weights"])
-    threshold = balanced_threshold(record["val_labels"], detector.residuals(features["val"].features))
-    split = _scored_split(record)
+def _detector(
+    runs: Runs, features: dict[str, Features], record: Record
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    virtual = fit_virtual_logit(*features["train"], record["class_weights"])
+    threshold = usual_limit(virtual.residuals(features["val"].features))
+    (arrays, by_pixels), split = read_appearance(runs.folder), _scored_split(record)
+    is_flagged = (virtual.residuals(features[split].features) > threshold) | by_pixels.get(split, False)
     truth = as_findings(record[f"{split}_labels"], len(record["class_weights"])) == 1
-    is_flagged = detector.residuals(features[split].features) > threshold
     flagged = [round(100 * float(is_flagged[rows].mean()), 1) if rows.any() else None for rows in truth.T]
-    tensors = {f"detector.{name}": torch.from_numpy(part) for name, part in detector._asdict().items()}
-    return {"threshold": threshold, "flagged": flagged}, tensors
+    tensors = {f"detector.{name}": torch.tensor(part) for name, part in (arrays | virtual._asdict()).items()}
+    return {"threshold": threshold, "flagged": flagged, "checks_pixels": bool(arrays)}, tensors
 
 
 def build_model(runs: Runs, method: str, seed: int) -> Model:
     """The model of a finished run."""
     stage, records, data = StageResult(runs.stage_folder(method, seed)), runs.records(method, seed), runs.about["data"]
-    detector, weights = _detector(stored_features(runs, method, seed), records[0])
+    detector, weights = _detector(runs, stored_features(runs, method, seed), records[0])
     for part in ("backbone", "head"):
         weights |= {f"{part}.{name}": tensor for name, tensor in stage.tensors(part).items()}
     about = {"method": method, "seed": seed, "ltmed_version": runs.about["ltmed_version"]}

@@ -65,7 +65,7 @@ class Study(Runs):
         return [(fold, fit_calibration(fold["val_labels"], fold["val_logits"], self.training_counts)) for fold in folds]
 
     def probabilities(self, method: str | None = None, seed: int | None = None) -> dict[str, np.ndarray]:
-        """One run's test probabilities, `raw` and `calibrated` on validation."""
+        """One run's test probabilities, `raw`, and `calibrated` for the prevalence of the validation images."""
         folds = [
             (chances(record["test_logits"], fitted.is_multi), fitted.chances(record["test_logits"]))
             for record, fitted in self._calibrations(method, seed)
@@ -206,7 +206,9 @@ class Study(Runs):
 
         if not (method := method or self.exported):
             raise LtmedError(self.export_note)
-        return build_model(self, *self.pick(method, seed))
+        model = build_model(self, *self.pick(method, seed))
+        model.study_folder = self.folder
+        return model
 
     def table(self) -> pd.DataFrame:
         """The ranking as text: mean and standard deviation, or why there is none."""
