@@ -720,6 +720,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'ltmed/evaluate/calibration.py'),
                                             'ltmed.evaluate.calibration._misfit': ( 'api/evaluate/calibration.html#_misfit',
                                                                                     'ltmed/evaluate/calibration.py'),
+                                            'ltmed.evaluate.calibration._without_thin_classes': ( 'api/evaluate/calibration.html#_without_thin_classes',
+                                                                                                  'ltmed/evaluate/calibration.py'),
                                             'ltmed.evaluate.calibration.fit_calibration': ( 'api/evaluate/calibration.html#fit_calibration',
                                                                                             'ltmed/evaluate/calibration.py'),
                                             'ltmed.evaluate.calibration.fit_temperature': ( 'api/evaluate/calibration.html#fit_temperature',

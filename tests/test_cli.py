@@ -44,9 +44,18 @@ def test_predict_writes_a_table(study, tmp_path):
     write_folder(tmp_path / "new", {"x": 3})
     assert main(["predict", str(study.folder / "model"), "new", "new/x/0.png", "--out", "out.csv"]) == 0
     table = pd.read_csv("out.csv")
-    assert list(table.columns) == ["image", "prediction", "<b>rare</b>", "common", "'=1+1", "$x_$"]
+    assert list(table.columns) == [
+        "image",
+        "prediction",
+        "<b>rare</b>",
+        "common",
+        "'=1+1",
+        "$x_$",
+        "unfamiliar",
+        "error",
+    ]
     assert table["image"].tolist() == ["new/x/0.png", "new/x/1.png", "new/x/2.png", "new/x/0.png"]
-    assert table.iloc[:, 2:].sum(axis=1).tolist() == pytest.approx([1] * 4)
+    assert table.iloc[:, 2:6].sum(axis=1).tolist() == pytest.approx([1] * 4)
 
 
 @pytest.mark.parametrize(

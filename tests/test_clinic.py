@@ -13,6 +13,7 @@ import ltmed
 from ltmed import LtmedError
 from ltmed.cli import main
 from ltmed.deploy.clinic import read_costs, read_prevalence
+from ltmed.evaluate.probabilities import expected_calibration_error
 
 CLASSES = list(COUNTS)
 
@@ -39,13 +40,23 @@ def cohort():
     return table.assign(truth=labels)
 
 
-def test_a_prevalence_multiplies_the_odds_and_fits_validation(model, data):
+def test_a_prevalence_multiplies_the_odds(model, data):
     images = split_images(data, "val")
     even, skewed = (model.predict(images, prevalence=given)[CLASSES] for given in ("uniform", [6, 2, 1, 1]))
     np.testing.assert_allclose(skewed.iloc[:, 0] / skewed.iloc[:, 1], 3 * even.iloc[:, 0] / even.iloc[:, 1], rtol=1e-4)
-    fitted = model.predict(images, prevalence="validation")[CLASSES].mean()
-    np.testing.assert_allclose(fitted, data.counts("val") / len(images), atol=0.01)
-    assert set(model.predict(images, prevalence=[0, 0, 0, 1])["prediction"]) == {CLASSES[3]}
+    named, counted = (model.predict(images, prevalence=given)[CLASSES] for given in ("validation", data.counts("val")))
+    np.testing.assert_allclose(named, counted, rtol=1e-5)
+
+
+def test_only_a_rule_changes_the_prediction(study, model, data):
+    images, scored = split_images(data, "test"), study.outcome(*study.pick("erm", None))[1]
+    for options in ({}, {"raw": True}, {"prevalence": "uniform"}, {"prevalence": [0, 0, 0, 1]}):
+        assert model.predict(images, **options)["prediction"].map(CLASSES.index).tolist() == scored.tolist()
+    assert set(model.predict(images, prevalence=[0, 0, 0, 1], rule="likeliest")["prediction"]) == {CLASSES[3]}
+    with pytest.raises(LtmedError, match="Did you mean 'likeliest'"):
+        model.predict(images, rule="likely")
+    with pytest.raises(LtmedError, match="raw scores or for a prevalence"):
+        model.predict(images, raw=True, prevalence="uniform")
 
 
 def test_the_assumed_prevalence_follows_the_method():
@@ -66,7 +77,7 @@ def test_the_assumed_prevalence_follows_the_method():
 def test_costs_decide(model, data):
     images, costs = split_images(data, "test"), pd.DataFrame(1 - np.eye(4), CLASSES, CLASSES)
     table = model.predict(images, costs=costs.iloc[::-1, [1, 0, 3, 2]])
-    assert table["decision"].equals(table["prediction"])
+    assert table["decision"].equals(model.predict(images, rule="likeliest")["prediction"])
     limit = table[CLASSES].max(axis=1).median()
     referred = model.predict(images, costs=costs.assign(refer=1 - limit))["decision"] == "refer"
     assert referred.equals(table[CLASSES].max(axis=1) < limit)
@@ -78,6 +89,9 @@ def test_findings_take_a_prevalence_and_costs(findings_study, findings):
     assert table["prediction"].equals(model.predict(images)["prediction"])
     assert table["decision"].tolist() == ["|".join(np.array(names)[row]) for row in (table[names] > 0.25).to_numpy()]
     rare = model.predict(images, prevalence=dict.fromkeys(names, "1%"))
+    assert rare["prediction"].equals(table["prediction"])
+    likeliest = ["|".join(np.array(names)[row]) for row in (table[names] > 0.5).to_numpy()]
+    assert model.predict(images, rule="likeliest")["prediction"].tolist() == likeliest
     assert (rare[names] <= table[names]).all(axis=None) and rare[names].mean().sum() < table[names].mean().sum()
 
 
@@ -145,11 +159,18 @@ def test_a_bad_prevalence_is_refused(text, message):
 
 def test_the_options_reach_the_command(study, cohort, capsys):
     pd.DataFrame(1 - np.eye(4), CLASSES, CLASSES).to_csv("costs.csv")
-    options = "--prevalence estimate --costs costs.csv --coverage 0.9 --flag-unfamiliar --out out.csv"
+    options = "--prevalence estimate --costs costs.csv --coverage 0.9 --flag-unfamiliar --rule likeliest --out out.csv"
     assert main(["predict", str(study.folder), "cohort", *options.split()]) == 0
     table, printed = pd.read_csv("out.csv"), capsys.readouterr().err
-    assert list(table.columns[-3:]) == ["decision", "prediction_set", "unfamiliar"] and len(table) == 80
+    assert list(table.columns[-4:]) == ["decision", "prediction_set", "unfamiliar", "error"] and len(table) == 80
+    assert table["prediction"].equals(table["decision"])
     assert "calibrated for this prevalence" in printed and "ltmed: Too few patients" in printed
+
+    assert main(["predict", str(study.folder), "cohort", "--raw", "--no-flag-unfamiliar", "--out", "out.csv"]) == 0
+    table, model = pd.read_csv("out.csv"), study.model()
+    raw = model.chances(model.logits(model.squares(list(map(Path, table["image"])))))
+    np.testing.assert_allclose(table.iloc[:, 2:-1], raw, atol=1e-5)
+    assert "calibrated" not in capsys.readouterr().err
 
 
 def test_evaluate_counts_what_predict_answers(model, cohort):
@@ -199,7 +220,10 @@ def test_a_cohort_may_lack_classes_but_brings_new_ones_only_on_request(model, co
 
 def test_training_images_never_pass_for_another_cohort(study, model, archive, data):
     evaluation = model.evaluate(archive)
-    pd.testing.assert_frame_equal(evaluation.summary, study.evaluation("erm").summary, atol=1e-3)
+    summary, probabilities = evaluation.summary, model.predict(split_images(data, "test"))[CLASSES].to_numpy()
+    pd.testing.assert_frame_equal(summary.drop("calibrated_ece"), study.evaluation("erm").summary, atol=1e-3)
+    error = expected_calibration_error(data.labels("test"), probabilities)
+    assert summary.loc["calibrated_ece", "value"] == pytest.approx(error, abs=1e-3)
     assert "trained or tuned" in evaluation.notes[0] and "in_set" not in evaluation.per_class
     mixed = np.concatenate([data.source.images, data.source.images[:, :, ::-1]])
     np.savez("mixed.npz", images=mixed, labels=np.tile(data.source.labels, 2), class_names=CLASSES)

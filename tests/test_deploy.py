@@ -26,10 +26,38 @@ def test_prediction_streams(study, data):
 
 
 def test_a_failed_prediction_keeps_the_earlier_table(study):
-    Path("broken.png").touch()
     Path("out.csv").write_text("earlier")
-    assert main(["predict", str(study.folder), "broken.png", "--out", "out.csv"]) == 2
-    assert Path("out.csv").read_text() == "earlier" and len(list(Path().iterdir())) == 2
+    assert main(["predict", str(study.folder), "mistyped", "--out", "out.csv"]) == 2
+    assert Path("out.csv").read_text() == "earlier" and len(list(Path().iterdir())) == 1
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_a_broken_file_gets_its_reason_and_the_others_their_answers(batch_size, study, monkeypatch, capsys):
+    monkeypatch.setattr("ltmed.deploy.predictor.evaluation_batch", lambda *_: batch_size)
+    write_images(Path(), ["a.png", "b.png"])
+    Path("empty.png").touch()
+    Path("cut.png").write_bytes(Path("a.png").read_bytes()[:60])
+    names, model = ["empty.png", "a.png", "cut.png", "gone.png", "b.png"], study.model()
+    options = {"costs": 1 - np.eye(4), "coverage": 0.8}
+    with pytest.warns(UserWarning) as warned:
+        table, alone = (model.predict(given, **options) for given in (names, names[1::3]))
+    assert any("'empty.png', 'cut.png', 'gone.png'" in str(one.message) for one in warned)
+    pd.testing.assert_frame_equal(table.iloc[1::3].reset_index(drop=True), alone, atol=1e-5)
+    broken = table.iloc[[0, 2, 3]]
+    assert broken[["prediction", *model.classes, "decision", "prediction_set"]].isna().all(axis=None)
+    assert broken["unfamiliar"].all() and "truncated" in broken["error"][2] and "No such file" in broken["error"][3]
+
+    assert main(["predict", str(study.folder), *names, "--out", "out.csv"]) == 1
+    written = pd.read_csv("out.csv", keep_default_na=False)
+    assert written[["image", "error"]].equals(table[["image", "error"]]) and "'cut.png'" in capsys.readouterr().err
+
+
+def test_a_model_knows_its_study_but_does_not_save_it(study, data):
+    own = [study.model(), ltmed.load_model(study.folder), ltmed.load_model(study.folder / "model")]
+    assert [model.study_folder for model in own] == [study.folder] * 3
+    assert ltmed.load_model(own[0].save("model")).study_folder is None
+    assert study.folder.name not in Path("model/model.json").read_text()
+    assert ltmed.fit(data, "erm", **TINY | {"epochs": 1}).study_folder is None
 
 
 @pytest.mark.parametrize(
@@ -45,10 +73,15 @@ def test_onnx_gives_the_predictions_of_torch(which, source, method, request):
     assert main(["export", str(model.save("model"))]) == 0
     session, images = onnxruntime.InferenceSession("model.onnx"), split_images(data, "test")
     squares = np.stack([to_square(image, model.description["preprocessing"]["stored_side"], 3) for image in images])
-    np.testing.assert_allclose(
-        session.run(None, {"images": squares})[0], model.predict(images)[data.classes], atol=1e-4
-    )
-    options = {"prevalence": "uniform", "flag_unfamiliar": True}
+    # A blank image, one in grey and one upside down join them, so that each check has something to flag.
+    grey = squares[0].mean(2, keepdims=True).repeat(3, 2).astype(np.uint8)
+    squares = np.concatenate([squares, [0 * grey + 200, grey, squares[0, ::-1]]])
+    probabilities, said, flags = session.run(["probabilities", "prediction", "unfamiliar"], {"images": squares})
+    table, names = model.predict(squares), np.array(data.classes)
+    np.testing.assert_allclose(probabilities, table[data.classes], atol=1e-4)
+    assert table["prediction"].tolist() == ["|".join(np.atleast_1d(names[row])) for row in said]
+    assert flags.tolist() == table["unfamiliar"].tolist() and flags[-3] and not flags.all()
+    options = {"prevalence": "uniform"}
     tables = [one.predict(images, **options) for one in (ltmed.load_model("model.onnx"), model)]
     pd.testing.assert_frame_equal(*tables, atol=1e-3)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == data.classes

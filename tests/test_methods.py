@@ -79,7 +79,7 @@ def test_a_reloaded_model_gives_the_recorded_predictions(task, method, trained):
     study, data = trained
     model = ltmed.load_model(study.model(method, 0).save("model"))
     recorded = model.chances(study.predictions(method)["test_logits"])
-    np.testing.assert_allclose(model.predict(split_images(data, "test"))[data.classes], recorded, atol=1e-3)
+    np.testing.assert_allclose(model.predict(split_images(data, "test"), raw=True)[data.classes], recorded, atol=1e-3)
 
 
 # The epochs, of five, from which on the deferred part of a method's last stage acts.

@@ -69,7 +69,8 @@ def test_an_unknown_label_reaches_no_loss_and_no_gradient():
 
 @pytest.mark.parametrize("method", ["erm", "asl"])
 def test_a_reloaded_model_makes_the_recorded_decisions(method, findings, findings_study):
-    table = ltmed.load_model(findings_study.model(method).save("model")).predict(split_images(findings, "test"))
+    model = ltmed.load_model(findings_study.model(method).save("model"))
+    table = model.predict(split_images(findings, "test"), raw=True)
     record = findings_study.predictions(method)
     chances = probabilities(record["test_logits"], is_multi=True)
     np.testing.assert_allclose(table[findings.classes], chances, atol=1e-4)

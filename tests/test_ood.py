@@ -68,8 +68,8 @@ def test_a_study_and_its_model_notice_other_images(study, data):
     assert len(live) == 9 and live.loc[["mahalanobis", "vim", "knn"], "auroc"].min() > 95
     pd.testing.assert_frame_equal(stored, live.drop("odin"), atol=0.5)
     model = ltmed.load_model(study.model("erm").save("model"))
-    assert model.predict(stripes(30), flag_unfamiliar=True)["unfamiliar"].all()
-    assert model.predict(split_images(data, "train"), flag_unfamiliar=True)["unfamiliar"].mean() < 0.2
+    assert model.predict(stripes(30))["unfamiliar"].all()
+    assert model.predict(split_images(data, "train"))["unfamiliar"].mean() < 0.05
     with pytest.raises(LtmedError, match="not the study's data"):
         study.ood(stripes(30), ltmed.load_data("phantom"))
 

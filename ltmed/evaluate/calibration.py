@@ -89,11 +89,14 @@ _CENTRES, _DEVIATIONS = np.array([0, 0.5, 0]), np.array([1, 0.5, 3])
 
 
 def _fit(
-    truth: np.ndarray, logits: np.ndarray, shares: np.ndarray, sizes: np.ndarray, is_multi: bool, temperature: bool
+    truth: np.ndarray, logits: np.ndarray, sizes: np.ndarray, is_multi: bool, temperature: bool
 ) -> tuple[float, np.ndarray]:
     """The temperature, and the log odds of the assumed prevalence. `sizes` are centred log training counts."""
     from scipy.optimize import minimize
 
+    rows = (truth >= 0).any(1)
+    truth, logits = truth[rows], logits[rows]
+    shares = (truth == 1).sum(0) / (truth >= 0).sum(0).clip(min=1)
     log_odds = _log_odds(shares, is_multi)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -107,12 +110,25 @@ def _fit(
         total = misfit + surprises @ surprises / 2 + _IMAGES_TO_LEAVE_THE_TREND * (lengths - 1).sum()
         return total, np.append(shared, _IMAGES_TO_LEAVE_THE_TREND * departures / lengths - by_class)
 
-    # A bounded loss is flat where the logits are far too large, so the search starts at the best of a few temperatures.
-    starts = [np.r_[start, _CENTRES[1:], 0 * sizes] for start in (range(-2, 9, 2) if temperature else [0])]
+    # A bounded loss is flat where the logits are far too large, so the search starts at the best of a few points.
+    log_temperatures = range(-4, 9, 2) if temperature else [0]
+    starts = [np.r_[start, slope, 0, 0 * sizes] for start in log_temperatures for slope in (0, 1)]
     bounds = [(-10 * temperature, 10 * temperature)] + [(None, None)] * (2 + len(sizes))
     values = minimize(loss, min(starts, key=lambda start: loss(start)[0]), jac=True, bounds=bounds).x
     fitted = float(np.exp(values[0]))
     return fitted, (values[1] * sizes + values[2]) / fitted + values[3:]
+
+# %% ../../nbs/api/evaluate/calibration.ipynb #5b88a748
+_FEWEST_TOGETHER = 5
+
+
+def _without_thin_classes(truth: np.ndarray, is_multi: bool) -> np.ndarray:
+    """`truth` with -1 for the labels that take no part."""
+    shown = (truth == 1).sum(0)
+    is_thin = shown < _IMAGES_TO_LEAVE_THE_TREND
+    if shown[is_thin].sum() >= _FEWEST_TOGETHER or (~is_thin).sum() < (1 if is_multi else 2):
+        return truth
+    return np.where(is_thin if is_multi else truth[:, is_thin].any(1, keepdims=True), -1, truth)
 
 
 def fit_calibration(
@@ -122,8 +138,8 @@ def fit_calibration(
     is_multi, truth = labels.ndim == 2, as_findings(labels, logits.shape[1])
     known, shown = (truth >= 0).sum(0), (truth == 1).sum(0)
     sizes = np.zeros(len(shown)) if training_counts is None else np.log1p(training_counts)
-    shares = shown / known.clip(min=1)
-    scale, assumed = _fit(truth, _bounded(logits, is_multi), shares, sizes - sizes.mean(), is_multi, temperature)
+    used = _without_thin_classes(truth, is_multi)
+    scale, assumed = _fit(used, _bounded(logits, is_multi), sizes - sizes.mean(), is_multi, temperature)
     assumed = chances(assumed[None], is_multi)[0].clip(1e-300, 1 - 1e-15)
     # A class that is always or never there counts as half an image short of that.
     prevalence = shown.clip(0.5, (known - 0.5).clip(min=0.5)) / known.clip(min=1)
