@@ -56,6 +56,14 @@ def test_a_model_flags_another_kind_of_image_and_few_of_its_own(cut):
     assert not [name for name, tensor in model.weights.items() if cut[1].counts().sum() in tensor.shape]
 
 
+def test_a_handful_of_validation_images_sets_no_threshold():
+    images, labels = blobs([12, 12])
+    np.savez("few.npz", images=images, labels=labels)
+    model = ltmed.fit("few.npz", "erm", **TINY | {"epochs": 1})
+    assert model.description["detector"]["threshold"] is None
+    assert model.predict([images[0], 0 * images[0], images[0, ..., :1]])["unfamiliar"].tolist() == [False, True, True]
+
+
 def test_a_damaged_appearance_file_is_named(cut):
     folder = shutil.copytree(cut[0].folder, "copy")
     (study := ltmed.load_study(folder)).folder.joinpath("appearance.safetensors").write_bytes(b"damaged")

@@ -97,7 +97,8 @@ def fit_appearance(
     training: Mapping[str, np.ndarray], patients: np.ndarray, validation: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The arrays of both checks, from described images and the patient of each training image."""
-    folds, arrays = np.unique(patients, return_inverse=True)[1] % _FOLDS, {}
+    folds = np.unique(patients, return_inverse=True)[1] % _FOLDS
+    arrays: dict[str, np.ndarray] = {}
     for check in CHECKS:
         rows, (mean, whitening) = training[check], _whitened(training[check])
         held_out = [_distances(validation[check], mean, whitening)]

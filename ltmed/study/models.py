@@ -22,6 +22,9 @@ from ..targets import as_findings
 from ..train.result import STRUCTURE, StageResult
 
 # %% ../../nbs/api/study/models.ipynb #d30dc423
+_FEWEST_FOR_A_THRESHOLD = 10
+
+
 class Features(NamedTuple):
     """A split's stored features, and the head's logits for them."""
 
@@ -71,9 +74,10 @@ def _detector(
     runs: Runs, features: dict[str, Features], record: Record
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     virtual = fit_virtual_logit(*features["train"], record["class_weights"])
-    threshold = usual_limit(virtual.residuals(features["val"].features))
+    validation = virtual.residuals(features["val"].features)
+    threshold = usual_limit(validation) if len(validation) >= _FEWEST_FOR_A_THRESHOLD else None
     (arrays, by_pixels), split = read_appearance(runs.folder), _scored_split(record)
-    is_flagged = (virtual.residuals(features[split].features) > threshold) | by_pixels.get(split, False)
+    is_flagged = (virtual.residuals(features[split].features) > (threshold or np.inf)) | by_pixels.get(split, False)
     truth = as_findings(record[f"{split}_labels"], len(record["class_weights"])) == 1
     flagged = [round(100 * float(is_flagged[rows].mean()), 1) if rows.any() else None for rows in truth.T]
     tensors = {f"detector.{name}": torch.tensor(part) for name, part in (arrays | virtual._asdict()).items()}
