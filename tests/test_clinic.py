@@ -78,7 +78,7 @@ def test_costs_decide(model, data):
     images, costs = split_images(data, "test"), pd.DataFrame(1 - np.eye(4), CLASSES, CLASSES)
     table = model.predict(images, costs=costs.iloc[::-1, [1, 0, 3, 2]])
     assert table["decision"].equals(model.predict(images, rule="likeliest")["prediction"])
-    limit = table[CLASSES].max(axis=1).median()
+    limit = table[CLASSES].max(axis=1).quantile(0.25, "midpoint") + 1e-5  # Not any image's own probability.
     referred = model.predict(images, costs=costs.assign(refer=1 - limit))["decision"] == "refer"
     assert referred.equals(table[CLASSES].max(axis=1) < limit)
 
