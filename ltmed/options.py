@@ -12,6 +12,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -48,6 +49,16 @@ def _duration(name: str, value: Any) -> int:
 
 def _choice(*choices: str) -> _Parser:
     return lambda name, value: look_up(name, str(value).lower(), {choice: choice for choice in choices})
+
+
+def _scale(name: str, value: Any) -> str | list[float]:
+    if str(value).lower() in ("auto", "image", "set"):
+        return str(value).lower()
+    with suppress(TypeError, ValueError):
+        black, white = map(float, value.split(",") if isinstance(value, str) else value)
+        if -1e38 < black < white < 1e38:
+            return [black, white]
+    raise LtmedError(f"Option {name} must be auto, image, set, or black and white such as 0,2000, not {value!r}.")
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -115,6 +126,9 @@ DATA_OPTIONS = {
         _number(float, 1, 1_000_000), "cut the training set to a long tail with this largest-to-smallest ratio"
     ),
     "flips": Option(_choice("h", "v", "hv", "none"), "mirrorings that keep the labels true: h, v, hv or none"),
+    "scale": Option(
+        _scale, "for training on 16-bit files: auto, image, set, or black and white as in --scale=-160,240"
+    ),
     "drop_overlap": Option(_switch, "take out of training the images that also occur in your validation or test split"),
     "drop_unusable": Option(_switch, "leave out images that are missing, unreadable or labelled in two ways"),
     "unlabelled": Option(_text, "a folder of images without labels, or leftover for those that a cut removed"),

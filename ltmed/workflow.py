@@ -85,4 +85,7 @@ def fit(
         folder = out or on_main(lambda: stack.enter_context(TemporaryDirectory()))
         options |= {"out": folder, "share": out is None, "seeds": [int(seed)], "methods": [method], "workers": 1}
         with Request(data, options, progress, keeps_record=bool(out)).trained() as study:
-            return study.model(recipes[0].id, seed)
+            model = study.model(recipes[0].id, seed)
+    if not out:
+        model.study_folder = None
+    return model

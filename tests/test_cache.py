@@ -11,6 +11,7 @@ from conftest import write_folder
 
 import ltmed
 from ltmed import LtmedError
+from ltmed.cli import main
 from ltmed.data import cache
 
 
@@ -77,6 +78,12 @@ def test_databases_and_journals_are_private_in_an_open_folder(scans, monkeypatch
     finally:
         os.umask(mask)
     assert modes == {".sqlite": 0o600, ".sqlite-journal": 0o600}
+
+
+def test_the_cache_command(scans, capsys):
+    ltmed.load_data(scans)
+    assert main(["cache"]) == 0 and "cache holds" in capsys.readouterr().out and list(Path("cache").iterdir())
+    assert main(["cache", "--clear"]) == 0 and not list(Path("cache").iterdir())
 
 
 def test_the_cache_is_described_and_cleared(scans, monkeypatch):

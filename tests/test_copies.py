@@ -174,7 +174,6 @@ def trained(tmp_path_factory):
     table = table.assign(patient=seeds % 20 + 1, lesion_id=[f"SKIN_{seed % 20 + 1:05}" for seed in seeds])
     data = ltmed.load_data(root / "scans", labels=table)
     study = ltmed.compare(data, "erm", 1, out=root / "study", **TINY)
-    (study.folder / "trained_files.json").write_text(json.dumps(data.trained_files()))
     return study, data, table
 
 

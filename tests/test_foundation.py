@@ -37,7 +37,7 @@ SMALL_VIT = TINY | {"backbone": "test_vit", "size": 32, "epochs": 2, "learning_r
 def assert_reloads(study, method, data):
     model = ltmed.load_model(study.model(method, 0).save("model"))
     recorded = model.chances(study.predictions(method)["test_logits"])
-    np.testing.assert_allclose(model.predict(split_images(data, "test"))[data.classes], recorded, atol=1e-3)
+    np.testing.assert_allclose(model.predict(split_images(data, "test"), raw=True)[data.classes], recorded, atol=1e-3)
     return model
 
 

@@ -19,7 +19,7 @@ from pydicom.encaps import encapsulate
 import ltmed
 from ltmed import LtmedError
 from ltmed.data import cache, store
-from ltmed.data.images import is_image, open_picture, to_square
+from ltmed.data.images import is_image, open_measured, open_picture, to_square
 
 RAMP = np.linspace(0, 4095, 256).round().astype(np.uint16).reshape(16, 16)
 SHOWN = np.arange(256).reshape(16, 16, 1)
@@ -343,7 +343,7 @@ def decoded(monkeypatch):
     """The names of the files that get decoded."""
     names = []
     monkeypatch.setattr(
-        cache, "open_picture", lambda path, side: names.append(Path(path).name) or open_picture(path, side)
+        cache, "open_measured", lambda path, side: names.append(Path(path).name) or open_measured(path, side)
     )
     return names
 

@@ -58,7 +58,7 @@ def test_any_backbone_trains_and_reloads(backbone, data, tmp_path):
     options = TINY | {"backbone": backbone, "size": 32, "epochs": 1, "learning_rate": 1e-4, "batch_size": 32}
     ltmed.fit(data, "mislas", out="study", **options).save("model")
     images = split_images(data, "test")
-    chances = ltmed.load_model("model").predict(images)[data.classes].to_numpy()
+    chances = ltmed.load_model("model").predict(images, raw=True)[data.classes].to_numpy()
     stored = torch.tensor(ltmed.load_study("study").predictions("mislas")["test_logits"])
     np.testing.assert_allclose(chances, stored.softmax(1), atol=1e-3)
 
@@ -101,5 +101,6 @@ def test_methods_that_work_inside_fit_convolutions_and_tokens(backbone, data):
     study = ltmed.compare(data, "manifold_mixup,bbn,elf,oltr,rsg,cam_sampling,fsa", 1, **options)
     assert study.ranking["seeds"].all()
     for method in ("bbn", "elf", "oltr"):
-        chances = ltmed.load_model(study.model(method).save("model")).predict(split_images(data, "test"))[data.classes]
+        model = ltmed.load_model(study.model(method).save("model"))
+        chances = model.predict(split_images(data, "test"), raw=True)[data.classes]
         np.testing.assert_allclose(chances, torch.tensor(study.predictions(method)["test_logits"]).softmax(1), atol=0.1)

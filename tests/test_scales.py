@@ -1,15 +1,18 @@
 """One scale for deep files whose values have units, and each image's own for the others."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import write_dicom
+from conftest import TINY, write_dicom
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import ltmed
 from ltmed import LtmedError, read_image
+from ltmed.data import store
 from ltmed.data.images import open_measured
 from ltmed.data.scales import choose_scale, own_range
 
@@ -108,6 +111,47 @@ def test_a_given_scale_applies_to_deep_files_alone():
     assert read_image("deep.png", scale).ravel().tolist() == [0, 0, 51, 255] and len(notes) == 1
     assert read_image("plain.png", scale).ravel().tolist() == [50, 100, 200]
     assert chosen(["plain.png"]) == [{}, []]
+
+
+def write_ct(root, count, offset=1024):
+    for number, values in enumerate(slices(count)):
+        (folder := Path(root, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        texture = np.kron(np.random.default_rng([number, count]).integers(0, 200, (8, 8)), np.ones((4, 4)))
+        texture[CENTRE[:2]] = 0
+        Image.fromarray((values + texture + offset).astype(np.uint16)).save(folder / f"{number}.png")
+    return sorted(Path(root).rglob("*.png"))
+
+
+def test_a_model_reads_every_file_with_the_scale_of_its_training():
+    write_ct("scans", 40)
+    new, data = write_ct("clinic", 12), ltmed.load_data("scans", unlabelled="clinic")
+    (water,) = set(store.decode(data, 32)[:, 16, 16, 0])
+    assert "share one scale" in repr(data)
+    model = ltmed.load_model(ltmed.fit(data, "erm", **TINY | {"size": 32, "epochs": 1}).save("model"))
+    cohort = ltmed.inspect("clinic").data.source
+    assert cohort.scale != data.source.scale == model.description["preprocessing"]["scale"]
+    assert (
+        set(model.squares(new)[:, 16, 16, 0]) == set(model.squares_of(cohort, np.arange(12))[:, 16, 16, 0]) == {water}
+    )
+    assert "one scale" not in " ".join(model.evaluate("clinic", split="all").notes)
+
+    del model.description["preprocessing"]["scale"]  # As in formats 1 to 3.
+    values = np.array(Image.open(new[0]))
+    values[0, 0] = 65_535
+    Image.fromarray(values).save(new[0])
+    extremes = np.rint(255 * (values - values.min()).astype(float) / np.ptp(values))
+    assert np.array_equal(model.squares(new[:1])[0, ..., 0], extremes)
+    assert np.array_equal(model.squares_of(ltmed.inspect("clinic").data.source, np.arange(1))[0, ..., 0], extremes)
+
+
+def test_the_option_overrules_the_scale_and_keeps_the_split():
+    write_ct("scans", 40)
+    auto, own, given = (ltmed.load_data("scans", scale=scale) for scale in ("auto", "image", "24,2024"))
+    assert own.source.scale == {} and set(store.decode(given, 32)[:, 16, 16, 0]) == {128}
+    assert len({data.fingerprint() for data in (auto, own, given)}) == 3 and auto.table.equals(own.table)
+    for wrong in ("5,1", "1", "nan,1", "ct", 7):
+        with pytest.raises(LtmedError, match="Option scale must be"):
+            ltmed.load_data("scans", scale=wrong)
 
 
 @given(st.floats(0.6, 3), st.integers(500, 60_000))

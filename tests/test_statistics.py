@@ -1,6 +1,9 @@
 """Metrics against scikit-learn, and intervals, ties and sets against known truth."""
 
+import shutil
+import tracemalloc
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,7 @@ from sklearn.calibration import calibration_curve
 
 import ltmed
 from benchmarks import simulation
+from benchmarks.report import enlarge
 from ltmed import LtmedError
 from ltmed.evaluate.calibration import fit_calibration, fit_temperature
 from ltmed.evaluate.collection import doubling_gains, learning_curves
@@ -137,6 +141,20 @@ def test_identical_methods_have_no_winner_and_a_true_gap_is_found():
     assert simulation.power(simulation.World(), 30)["gap_found"] >= 80
 
 
+def test_the_analyses_of_many_classes_need_a_few_times_one_runs_predictions():
+    folder = Path(shutil.copytree(Path(__file__).parent / "stored/version-3", "study"))
+    enlarge(folder, methods=1, seeds=1, images=1500, classes=600)
+    study = ltmed.load_study(folder)
+    fit_calibration(np.arange(2), np.eye(2))  # So that its imports are not counted.
+    tracemalloc.start()
+    try:
+        study.verdict, study.calibration(), study.shift(), study.prediction_sets()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * (folder / "runs/erm/seed-0/predictions.safetensors").stat().st_size
+
+
 def test_sets_cover_every_class():
     coverage = simulation.set_coverage(1000)
     assert (coverage > 89.5).all() and (coverage[:-1] < 95.5).all() and coverage[-1] == 100
@@ -208,7 +226,8 @@ def test_calibration_and_estimation_find_the_truth_for_findings():
 def test_calibration_survives_flawless_and_missing_classes():
     labels, logits = gaussian([3000, 600, 0], np.random.default_rng(0))
     calibration = fit_calibration(labels, logits, np.array([100, 20, 10]))
-    np.testing.assert_allclose(calibration.assumed, 1 / 3, atol=0.06)
+    np.testing.assert_allclose(calibration.assumed, 1 / 3, atol=0.1)
+    assert calibration.assumed[0] == pytest.approx(calibration.assumed[1], rel=0.05)
     assert 0.05 < fit_temperature(labels, 5 * np.eye(3)[labels]) < 1
 
 

@@ -227,7 +227,7 @@ def test_a_class_without_test_images_is_not_measured(tmp_path):
         assert "patient-4711" not in (study.folder / name).read_text()
     # Files take the same path into the network as they did in training.
     held_out = pd.read_csv(study.folder / "split.csv").query("split == 'test'")["image"]
-    chances = study.model().predict([root / name for name in held_out])[study.classes]
+    chances = study.model().predict([root / name for name in held_out], raw=True)[study.classes]
     np.testing.assert_allclose(chances, torch.tensor(study.predictions("erm")["test_logits"]).softmax(1), atol=1e-4)
 
 

@@ -82,6 +82,7 @@ def read_files(source: Source, size: int, find_subjects: bool = True) -> Source:
     )
     side, channels = int(facts["long_side"].max()), max(shape[2] for shape in facts["shape"])
     source = replace(source, table=table, side=side, channels=channels, problems=unreadable + source.problems)
+    source.levels = facts["levels"].dropna().tolist()
     source.thumbnails = np.frombuffer(b"".join(facts["thumbnail"]), np.uint8).reshape(-1, 2, SIDE, SIDE)
     source.table["identical"] = comparable_digests(source, source)
     return _with_subjects(source) if find_subjects else source

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
@@ -25,8 +25,9 @@ from platformdirs import user_cache_path
 
 from . import images
 from .ids import hashed, id_key
-from .images import SMALLEST_DRAFT, UnreadableImage, open_picture, scale_to
+from .images import SMALLEST_DRAFT, UnreadableImage, open_measured, open_picture, scale_to
 from .likeness import thumbnail
+from .scales import EACH_IMAGE, Scale
 from ..errors import LtmedError
 
 # %% ../../nbs/api/data/cache.ipynb #0ad77521
@@ -56,6 +57,7 @@ class Decoded(NamedTuple):
     patient: str
     study: str
     shape: Sequence[int]
+    levels: Sequence[Any] | None
     thumbnail: bytes
     pixels: bytes = b""
 
@@ -64,20 +66,23 @@ class Decoded(NamedTuple):
         return np.frombuffer(self.pixels, np.uint8).reshape(self.shape)
 
 
-def _decode(path: str, side: int) -> Decoded | UnreadableImage:
+def _decode(path: str, side: int, scale: Scale) -> Decoded | UnreadableImage:
     try:
         # One draft size serves every digest and thumbnail, so that a split does not depend on the working size.
-        pixels, sides, patient, study = open_picture(path, SMALLEST_DRAFT if side else None)
+        (pixels, sides, patient, study), levels = open_measured(path, SMALLEST_DRAFT if side else None)
         digest, is_reduced = pixel_digest(pixels), max(pixels.shape[:2]) < sides[1]
         small = thumbnail(pixels).tobytes()
-        if is_reduced and side > SMALLEST_DRAFT:
-            pixels = open_picture(path, side).pixels
+        # Nor does a digest depend on the scale, which is chosen from the other files.
+        if (is_reduced and side > SMALLEST_DRAFT) or (levels and scale != EACH_IMAGE):
+            pixels = open_picture(path, side, scale).pixels
     except UnreadableImage as error:
         return error
     pixels = scale_to(pixels, min(side or 1, sides[1]))
     patient = id_key(patient) if patient.strip("0 .-") else ""  # Zeros are what some anonymisers leave.
     study = id_key(study, "study")
-    return Decoded(digest, is_reduced, sides[0], sides[1], patient, study, pixels.shape, small, pixels.tobytes())
+    return Decoded(
+        digest, is_reduced, sides[0], sides[1], patient, study, pixels.shape, levels, small, pixels.tobytes()
+    )
 
 # %% ../../nbs/api/data/cache.ipynb #9579f919
 _SCHEMA = """
@@ -88,7 +93,7 @@ CREATE TABLE IF NOT EXISTS images (name TEXT PRIMARY KEY, stamp TEXT, facts TEXT
 CREATE TABLE IF NOT EXISTS pixels (name TEXT PRIMARY KEY, pixels BLOB);
 CREATE TABLE IF NOT EXISTS sources (name TEXT PRIMARY KEY, folder BLOB, file TEXT);
 """
-_DECODERS = ("images.py", "dicom.py", "cache.py", "ids.py", "likeness.py")
+_DECODERS = ("images.py", "dicom.py", "scales.py", "cache.py", "ids.py", "likeness.py")
 
 
 def cache_folder() -> Path | None:
@@ -99,12 +104,12 @@ def cache_folder() -> Path | None:
     return Path(setting).expanduser().absolute() if setting else user_cache_path("ltmed")
 
 
-def _database(paths: Sequence[str], side: int) -> Path | None:
+def _database(paths: Sequence[str], side: int, scale: Scale) -> Path | None:
     if (folder := cache_folder()) is None:
         return None
     code = [Path(images.__file__).with_name(name).read_text("utf-8") for name in _DECODERS]
     root = os.path.commonprefix(list(paths)).rpartition(os.sep)[0]
-    file = folder / f"ltmed-images-{hashed(repr([root, code, PIL.__version__]))}-{side}.sqlite"
+    file = folder / f"ltmed-images-{hashed(repr([root, code, PIL.__version__, scale]))}-{side}.sqlite"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         file.touch(0o600)
@@ -131,7 +136,7 @@ def _store(database: sqlite3.Connection, path: str, key: tuple[str, str], decode
 
 
 def _through(
-    database: sqlite3.Connection, paths: Sequence[str], side: int, with_pixels: bool
+    database: sqlite3.Connection, paths: Sequence[str], side: int, with_pixels: bool, scale: Scale
 ) -> list[Decoded | UnreadableImage]:
     keys = [(hashed(path), _stamp(path)) for path in paths]
     columns = "pixels FROM images JOIN pixels USING (name)" if with_pixels else "x'' FROM images"
@@ -142,7 +147,8 @@ def _through(
     }
     missing = {key: path for key, path in zip(keys, paths, strict=True) if key not in found}
     if missing:
-        fresh = dict(zip(missing, in_threads(partial(_decode, side=side), list(missing.values())), strict=True))
+        decode = partial(_decode, side=side, scale=scale)
+        fresh = dict(zip(missing, in_threads(decode, list(missing.values())), strict=True))
         with database:
             for key, new in fresh.items():
                 if isinstance(new, Decoded):
@@ -153,16 +159,20 @@ def _through(
 
 
 def decode_files(
-    paths: Sequence[str], side: int, rows: Sequence[int] | None = None, with_pixels: bool = False
+    paths: Sequence[str],
+    side: int,
+    rows: Sequence[int] | None = None,
+    with_pixels: bool = False,
+    scale: Scale = EACH_IMAGE,
 ) -> Iterator[Decoded | UnreadableImage]:
     """The `rows` of the absolute `paths`, shrunk to `side`. A `side` of 0 gives the digests of the whole pictures."""
-    file, wanted = _database(paths, side), paths if rows is None else [paths[row] for row in rows]
+    file, wanted = _database(paths, side, scale), paths if rows is None else [paths[row] for row in rows]
     step = max(os.cpu_count() or 1, min(512, 2**25 // max(side, 1) ** 2))
     try:
         with closing(sqlite3.connect(file or ":memory:", timeout=120)) as database:
             database.executescript(_SCHEMA)
             for start in range(0, len(wanted), step):
-                yield from _through(database, wanted[start : start + step], side, with_pixels)
+                yield from _through(database, wanted[start : start + step], side, with_pixels, scale)
                 if file is None:
                     database.executescript("DELETE FROM images; DELETE FROM pixels; DELETE FROM sources")
     except sqlite3.Error as error:

@@ -9,6 +9,7 @@ __all__ = ['Problem', 'left_out', 'Protocol', 'Source', 'array_source', 'ImageDa
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -77,6 +78,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
     grouped_by: list[str] = field(default_factory=list)  # Where the subjects come from.
     details: pd.DataFrame | None = None  # The label table's own columns. They are never stored.
+    levels: Sequence[Sequence[Any]] = ()  # Of the files with more than 8 bits, for choosing `scale`.
+    scale: dict[str, list[float]] = field(default_factory=dict)
     thumbnails: np.ndarray | None = None  # Of files that have been read, for finding near copies.
 
     @property
@@ -112,7 +115,7 @@ class Source:
 
     def pixels(self, row: int) -> np.ndarray:
         """One image at its own size."""
-        return self.images[row] if isinstance(self.images, np.ndarray) else read_image(self.images[row])
+        return self.images[row] if isinstance(self.images, np.ndarray) else read_image(self.images[row], self.scale)
 
 
 def array_source(name: str, classes: list[str], images: np.ndarray, labels: np.ndarray, splits: np.ndarray) -> Source:
@@ -208,6 +211,8 @@ class ImageData:
         digest = hashlib.sha256(ascii((rows, self.classes, self.groups.tolist(), self.flips)).encode())
         if self.source.findings is not None:
             digest.update(self.source.findings[self.table.index].tobytes())
+        if self.source.scale:
+            digest.update(ascii(self.source.scale).encode())
         pool, pooled = self.pool()
         digest.update("".join(pool.table["digest"].iloc[pooled]).encode())
         digest.update(b"" if self.hierarchy is None else self.hierarchy.tobytes())

@@ -26,6 +26,7 @@ from .hierarchy import read_hierarchy
 from .names import join_by_names
 from .non_labels import kept_names, without_placeholder_classes
 from .npz import read_npz
+from .scales import choose_scale
 from .tables.columns import is_off
 from .tables.matching import FileIndex
 from .tables.per_split import training_table
@@ -185,6 +186,7 @@ def examine_data(
     drop_unusable: bool = False,
     split_lists: str | None = None,
     size: int | None = None,
+    scale: str | list[float] = "auto",
     unlabelled: str | None = None,
     hierarchy: Any = None,
     hold_out: str | list[str] | None = None,
@@ -208,8 +210,10 @@ def examine_data(
         source = read_files(source, size, not is_off(options.group_column))
     problems = [_settled(problem, drop_unusable) for problem in source.problems + problems]
     source = replace(source, problems=problems, notes=source.notes + _grouping_notes(source))
+    source.scale, scale_notes = choose_scale(source.levels, scale)
     kept, held_out = _hold_out(source, hold_out) if hold_out else (source, None)
     result = replace(arrange(kept, ratio, flips, drop_overlap), held_out=held_out)
+    result.notes += scale_notes  # Not among the source's notes: a model that scores it has a scale of its own.
     if hierarchy is not None:
         parents = read_hierarchy(hierarchy, classes)[:, np.isin(classes, kept.classes)]
         result.hierarchy = parents[parents.any(1)]

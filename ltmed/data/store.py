@@ -15,6 +15,7 @@ import numpy as np
 from .cache import Decoded, decode_files, in_threads
 from .dataset import ImageData, Source
 from .images import to_square
+from .scales import Scale
 from ..errors import LtmedError
 
 # %% ../../nbs/api/data/store.ipynb #cea42d60
@@ -35,7 +36,7 @@ def allocate(shape: tuple[int, ...]) -> np.ndarray:
         return np.memmap(file, np.uint8, "w+", shape=shape)
 
 # %% ../../nbs/api/data/store.ipynb #fa73d7d6
-def _fill(store: np.ndarray, source: Source, rows: list[int], size: int) -> None:
+def _fill(store: np.ndarray, source: Source, rows: list[int], size: int, scale: Scale) -> None:
     side, channels = store.shape[2:]
     if isinstance(source.images, np.ndarray) and source.images.shape[1:] == store.shape[1:]:
         np.take(source.images, np.array(rows, int), axis=0, out=store, mode="clip")
@@ -43,16 +44,17 @@ def _fill(store: np.ndarray, source: Source, rows: list[int], size: int) -> None
         for position, square in enumerate(in_threads(lambda row: to_square(source.pixels(row), side, channels), rows)):
             store[position] = square
     elif rows:
-        digests, files = source.table["digest"].tolist(), decode_files(source.images, size, rows, with_pixels=True)
+        digests = source.table["digest"].tolist()
+        files = decode_files(source.images, size, rows, with_pixels=True, scale=scale if source.levels else {})
         for position, (row, decoded) in enumerate(zip(rows, files, strict=True)):
             if not isinstance(decoded, Decoded) or decoded.digest != digests[row]:
                 raise LtmedError(f"{source.images[row]} has changed since the data was loaded. Load the data again.")
             store[position] = to_square(decoded.array(), side, channels)
 
 
-def squares_of(source: Source, rows: list[int], side: int, channels: int) -> np.ndarray:
+def squares_of(source: Source, rows: list[int], side: int, channels: int, scale: Scale) -> np.ndarray:
     """Some images of a source, fitted for a model that was trained on others."""
-    _fill(store := allocate((len(rows), side, side, channels)), source, rows, side)
+    _fill(store := allocate((len(rows), side, side, channels)), source, rows, side, scale)
     return store
 
 
@@ -60,6 +62,6 @@ def decode(data: ImageData, size: int) -> np.ndarray:
     """The images in the order of `data.table`, then any unlabelled ones, as count x side x side x channels."""
     (pool, pooled), side, count = data.pool(), min(size, data.source.side), len(data.table)
     store = allocate((count + len(pooled), side, side, data.source.channels))
-    _fill(store[:count], data.source, data.table.index.tolist(), size)
-    _fill(store[count:], pool, pooled, size)
+    _fill(store[:count], data.source, data.table.index.tolist(), size, data.source.scale)
+    _fill(store[count:], pool, pooled, size, data.source.scale)
     return store

@@ -23,8 +23,10 @@ from ..data.tables.headers import is_case_header, is_person_header
 from ..data.tables.labels import flag_code
 from .answers import describe_sets
 from .overlap import training_overlap
+from .population import default_population
 from .predictor import Predictor
 from ..errors import LtmedError, look_up, some, unknown
+from ..evaluate.calibration import Calibration
 from ..evaluate.cohort import Evaluation, subgroups
 from ..options import DATA_OPTIONS, parse_options
 from ..targets import MULTI_LABEL, UNKNOWN, as_findings
@@ -122,7 +124,7 @@ def read_cohort(model: Predictor, data: Any, split: str | None, allow_unknown: b
         raise LtmedError("\n".join([f"Cannot score {data.name}.", *blocking[:10]]))
     images = source.table[["digest"]].assign(group=groups_of(source.table))
     rows, split_notes = _rows(data, images, about["seen"], split)
-    overlaps, unchecked = training_overlap(source, rows, getattr(model, "study_folder", None), size, patient_ids)
+    overlaps, unchecked = training_overlap(source, rows, model.study_folder, size, patient_ids)
     rows, overlap_notes = _without_overlap(rows, overlaps, split)
     notes = _seen_notes(images.iloc[rows], about["seen"], split) + split_notes + overlap_notes + unchecked
     labels, unknown_notes = _labels(source, rows, about, allow_unknown)
@@ -131,10 +133,10 @@ def read_cohort(model: Predictor, data: Any, split: str | None, allow_unknown: b
 
 
 def cohort_outputs(model: Predictor, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's logits, and how unfamiliar it is."""
+    """Each image's logits, and whether it is unfamiliar."""
     squares = model.squares_of(cohort.source, cohort.rows)
-    logits, novelty = zip(*map(model.outputs, model.batches(squares)), strict=True)
-    return np.concatenate(logits), np.concatenate(novelty)
+    logits, flags = zip(*map(model.outputs, model.batches(squares)), strict=True)
+    return np.concatenate(logits), np.concatenate(flags)
 
 
 def cohort_sets(model: Predictor, cohort: Cohort) -> dict[str, Any]:
@@ -158,16 +160,18 @@ def _subgroups(cohort: Cohort, by: Any) -> dict[str, pd.Series]:
 def evaluate_model(model: Predictor, cohort: Cohort, by: Any, **settings: Any) -> Evaluation:
     """The model's own answers on a cohort."""
     about, columns = model.description, _subgroups(cohort, by) if by else {}
-    logits, novelty = cohort_outputs(model, cohort)
-    probabilities, counts = model.chances(logits), np.array(about["training_counts"])
-    decisions = probabilities >= about["thresholds"] if model.task == MULTI_LABEL else logits.argmax(1)
+    logits, is_unfamiliar = cohort_outputs(model, cohort)
+    raw, counts = model.chances(logits), np.array(about["training_counts"])
+    decisions = raw >= about["thresholds"] if model.task == MULTI_LABEL else logits.argmax(1)
     marks, notes = {}, list(cohort.notes)
     # Images that set the thresholds would be covered by construction.
     if (sets := about["sets"]) and sets["seen"] and not seen_share(sets["seen"], cohort.images):
-        marks["in_set"] = probabilities >= sets["thresholds"]["0.9"]
+        marks["in_set"] = raw >= sets["thresholds"]["0.9"]
     if about["detector"]:
-        marks["unfamiliar"] = (novelty > about["detector"]["threshold"])[:, None]
-        notes.append(f"{marks['unfamiliar'].mean():.0%} of the images look unfamiliar to the model; up to 5% is usual.")
+        marks["unfamiliar"] = is_unfamiliar[:, None]
+        notes.append(f"{is_unfamiliar.mean():.0%} of the images look unfamiliar to the model; up to 5% is usual.")
+    if population := default_population(about):
+        settings["calibrated"] = Calibration.restore(about["calibration"]).chances(logits, population.prevalence)
     groups = np.array(about["groups"] or frequency_groups(counts))
     parts = (cohort.labels, logits, decisions, model.classes, counts, groups, cohort.images["group"].to_numpy())
     return Evaluation(*parts, f"{about['method']} on {cohort.source.name}", columns, notes, marks, **settings)

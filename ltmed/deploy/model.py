@@ -21,6 +21,7 @@ from .predictor import MODEL_FORMAT, Predictor
 from ..errors import LtmedError, look_up
 from ..files import atomic, read_versioned, write_json, write_text
 from ..models.backbones import Backbone, create_backbone
+from ..models.layout import layout_on
 from ..models.network import Encoder, classifier, rebuild_body, rebuild_head, to_float
 from ..models.shortcuts import add_shortcuts, for_inference
 from ..recipe import PARTS
@@ -57,7 +58,7 @@ class Model(Predictor):
         """Predict on `device` from now on."""
         self.device = torch.device(device)
         self.device_type = self.device.type
-        self.network.to(self.device)
+        self.network.to(self.device, memory_format=layout_on(self.device))  # type: ignore[call-overload]
         return self
 
     @torch.no_grad()

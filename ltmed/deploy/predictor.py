@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..data.cache import in_threads
 from ..data.images import FORMATS, UnreadableImage, open_picture, to_square
+from ..data.scales import Scale
 from .answers import Answers, Batch, stored
 from .detector import Detector
 from .inputs import Input, each_image
@@ -56,9 +57,14 @@ class Predictor:
         preprocessing = self.description["preprocessing"]
         return preprocessing["stored_side"], preprocessing["channels"]
 
+    @property
+    def _scale(self) -> Scale:
+        return self.description["preprocessing"].get("scale")
+
     def _square(self, image: Path | np.ndarray) -> np.ndarray:
         side, channels = self._side_and_channels
-        return to_square(open_picture(image, side).pixels if isinstance(image, Path) else image, side, channels)
+        pixels = open_picture(image, side, self._scale).pixels if isinstance(image, Path) else image
+        return to_square(pixels, side, channels)
 
     def squares(self, images: Sequence[Path | np.ndarray]) -> np.ndarray:
         """Files or pixels as one uint8 batch, fitted as in training."""
@@ -70,7 +76,7 @@ class Predictor:
         """The same for some rows of a data set, through the image cache."""
         from ltmed.data import store  # It brings in SciPy, and prediction does without it.
 
-        return store.squares_of(source, rows.tolist(), *self._side_and_channels)
+        return store.squares_of(source, rows.tolist(), *self._side_and_channels, self._scale)
 
     @property
     def _batch_size(self) -> int:

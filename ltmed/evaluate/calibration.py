@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .blocks import by_blocks, row_blocks
 from .probabilities import chances
 from ..targets import as_findings
 
@@ -36,7 +37,8 @@ class Calibration:
 
     def chances(self, logits: np.ndarray, prevalence: np.ndarray | None = None) -> np.ndarray:
         """Calibrated probabilities where the classes have that prevalence."""
-        return chances(logits / self.temperature + self.offsets(prevalence), self.is_multi)
+        offsets = self.offsets(prevalence)
+        return by_blocks(lambda rows: chances(rows / self.temperature + offsets, self.is_multi), logits)
 
     def describe(self) -> dict[str, Any]:
         """The correction as JSON."""
@@ -52,8 +54,10 @@ class Calibration:
 # %% ../../nbs/api/evaluate/calibration.ipynb #c87f0cc7
 def _bounded(logits: np.ndarray, is_multi: bool) -> np.ndarray:
     """Finite logits, also for a head that gives probabilities of exactly 0."""
-    logits = logits.astype(np.float64)
-    return (logits if is_multi else logits - logits.max(1, keepdims=True)).clip(-1e4, 1e4)
+    values = logits.astype(np.float64)
+    if not is_multi:
+        values -= values.max(1, keepdims=True)
+    return values.clip(-1e4, 1e4, out=values)
 
 
 def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
@@ -70,9 +74,11 @@ def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
     return float(np.exp(minimize_scalar(loss, bounds=(-10, 10)).x))
 
 # %% ../../nbs/api/evaluate/calibration.ipynb #98e43b3c
-def _misfit(logits: np.ndarray, truth: np.ndarray, shares: np.ndarray, is_multi: bool) -> tuple[float, np.ndarray]:
+def _misfit(
+    logits: np.ndarray, truth: np.ndarray, shares: np.ndarray, is_multi: bool, noise: float
+) -> tuple[float, np.ndarray]:
     """The log loss and its gradient by the logits. A random label follows the `shares` of the classes."""
-    probabilities, noise = chances(logits, is_multi), 1 / (len(truth) + 2)
+    probabilities = chances(logits, is_multi)
     if is_multi:
         own, random = (np.where(truth == 1, values, 1 - values) for values in (probabilities, shares))
     else:
@@ -97,16 +103,21 @@ def _fit(
     rows = (truth >= 0).any(1)
     truth, logits = truth[rows], logits[rows]
     shares = (truth == 1).sum(0) / (truth >= 0).sum(0).clip(min=1)
-    log_odds = _log_odds(shares, is_multi)
+    log_odds, noise = _log_odds(shares, is_multi), 1 / (len(truth) + 2)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         (log_temperature, slope, intercept), departures = values[:3], values[3:]
         scale = np.exp(-log_temperature)
-        scaled = scale * (logits - slope * sizes - intercept)
-        misfit, pulls = _misfit(scaled + log_odds - departures, truth, shares, is_multi)
-        by_class, lengths = pulls.sum(0), np.sqrt(1 + departures**2)
+        misfit, by_scale, by_class = 0.0, 0.0, np.zeros(len(sizes))
+        for rows in row_blocks(logits):
+            scaled = scale * (logits[rows] - slope * sizes - intercept)
+            part, pulls = _misfit(scaled + log_odds - departures, truth[rows], shares, is_multi, noise)
+            misfit += part
+            by_scale += (pulls * scaled).sum()
+            by_class += pulls.sum(0)
+        lengths = np.sqrt(1 + departures**2)
         surprises = (values[:3] - _CENTRES) / _DEVIATIONS
-        shared = surprises / _DEVIATIONS - [(pulls * scaled).sum(), scale * by_class @ sizes, scale * by_class.sum()]
+        shared = surprises / _DEVIATIONS - [by_scale, scale * by_class @ sizes, scale * by_class.sum()]
         total = misfit + surprises @ surprises / 2 + _IMAGES_TO_LEAVE_THE_TREND * (lengths - 1).sum()
         return total, np.append(shared, _IMAGES_TO_LEAVE_THE_TREND * departures / lengths - by_class)
 

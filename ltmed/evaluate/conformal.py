@@ -15,10 +15,15 @@ from ..targets import as_findings
 
 # %% ../../nbs/api/evaluate/conformal.ipynb #faa0e049
 def set_thresholds(
-    labels: np.ndarray, probabilities: np.ndarray, coverage: float, patients: np.ndarray
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    coverage: float,
+    patients: np.ndarray,
+    among: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's threshold, which is 0 if it has too few patients, and their number."""
-    order, thresholds, counts = np.random.default_rng(0).permutation(len(labels)), [], []
+    """Each class's threshold, which is 0 if it has too few patients, and their number. `among` picks the rows."""
+    order = np.random.default_rng(0).permutation(np.arange(len(labels)) if among is None else among)
+    thresholds, counts = [], []
     for truth, column in zip(as_findings(labels, probabilities.shape[1]).T, probabilities.T, strict=True):
         rows = order[truth[order] == 1]
         values = np.sort(column[rows[np.unique(patients[rows], return_index=True)[1]]])
@@ -34,13 +39,13 @@ def coverage_table(
     """For each class: its patients, whether it is always in the set, and its images' coverage and mean set size."""
     patients = np.unique(patients, return_inverse=True)[1]
     folds = np.random.default_rng(0).permutation(patients.max() + 1)[patients] % 10
-    sets, truth = np.empty(probabilities.shape, bool), as_findings(labels, probabilities.shape[1]) == 1
+    classes = probabilities.shape[1]
+    sets, (rows, shown) = np.empty(probabilities.shape, bool), np.nonzero(as_findings(labels, classes) == 1)
     for fold in range(10):
-        rest = folds != fold
-        sets[~rest] = (
-            probabilities[~rest] >= set_thresholds(labels[rest], probabilities[rest], coverage, patients[rest])[0]
-        )
+        thresholds, _ = set_thresholds(labels, probabilities, coverage, patients, np.flatnonzero(folds != fold))
+        sets[folds == fold] = probabilities[folds == fold] >= thresholds
     thresholds, counts = set_thresholds(labels, probabilities, coverage, patients)
-    images = np.where(counts > 0, truth.sum(0), np.nan)
-    found = {"coverage": 100 * (sets & truth).sum(0) / images, "set_size": sets.sum(1) @ truth / images}
+    images = np.where(counts > 0, np.bincount(shown, minlength=classes), np.nan)
+    covered, sizes = (np.bincount(shown, values, classes) for values in (sets[rows, shown], sets.sum(1)[rows]))
+    found = {"coverage": 100 * covered / images, "set_size": sizes / images}
     return pd.DataFrame({"patients": counts, "in_every_set": thresholds == 0} | found)

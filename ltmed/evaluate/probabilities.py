@@ -9,29 +9,39 @@ __all__ = ['chances', 'reliability', 'expected_calibration_error']
 import numpy as np
 import pandas as pd
 
+from .blocks import row_blocks
+
 # %% ../../nbs/api/evaluate/probabilities.ipynb #6a34256a
 _BINS = 15
 
 
 def chances(logits: np.ndarray, is_multi: bool) -> np.ndarray:
     """Probabilities over the classes, or of each finding. Float32 would round a confident model's to 1."""
-    logits = logits.astype(np.float64)
+    values = logits.astype(np.float64)  # The only copy: with thousands of classes it takes gigabytes.
     if is_multi:
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = np.exp(logits - logits.max(1, keepdims=True))
-    return odds / odds.sum(1, keepdims=True)
+        np.logaddexp(0, np.negative(values, out=values), out=values)
+        return np.exp(np.negative(values, out=values), out=values)
+    values -= values.max(1, keepdims=True)
+    np.exp(values, out=values)
+    values /= values.sum(1, keepdims=True)
+    return values
 
 
-def reliability(labels: np.ndarray, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> pd.DataFrame:
-    """For each bin with claims: their number, their mean, and the share that came true. `chosen` marks classes."""
-    chosen = np.ones(probabilities.shape[1], bool) if chosen is None else chosen
+def _bin_totals(labels: np.ndarray, probabilities: np.ndarray, chosen: np.ndarray) -> list[np.ndarray]:
     if labels.ndim == 2:
         claimed, is_true, is_kept = probabilities, labels == 1, (labels >= 0) & chosen
     else:
         predictions = probabilities.argmax(1)
         claimed, is_true, is_kept = probabilities.max(1), predictions == labels, chosen[predictions]
     bins = (np.ceil(claimed[is_kept] * _BINS) - 1).clip(0, _BINS - 1).astype(int)
-    claims, claimed, observed = (np.bincount(bins, values) for values in (None, claimed[is_kept], is_true[is_kept]))
+    return [np.bincount(bins, values, _BINS) for values in (None, claimed[is_kept], is_true[is_kept])]
+
+
+def reliability(labels: np.ndarray, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> pd.DataFrame:
+    """For each bin with claims: their number, their mean, and the share that came true. `chosen` marks classes."""
+    chosen = np.ones(probabilities.shape[1], bool) if chosen is None else chosen
+    blocks = [_bin_totals(labels[rows], probabilities[rows], chosen) for rows in row_blocks(probabilities)]
+    claims, claimed, observed = (np.sum(totals, axis=0) for totals in zip(*blocks, strict=True))
     used = np.flatnonzero(claims)
     shares = {"claimed": 100 * claimed[used] / claims[used], "observed": 100 * observed[used] / claims[used]}
     return pd.DataFrame({"claims": claims[used]} | shares, index=used)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.longtail import by_frequency
+from .blocks import by_blocks
 from .calibration import Calibration
 
 # %% ../../nbs/api/evaluate/shift.ipynb #7100386e
@@ -32,7 +33,8 @@ def estimate_prevalence(
     """The likeliest prevalence among unlabelled images, with `extra` images added to each class."""
     weights = np.ones(len(logits)) if weights is None else weights
     probabilities, prevalence = calibration.chances(logits), calibration.prevalence
-    present, absent = probabilities / prevalence, (1 - probabilities) / (1 - prevalence)
+    absent = (1 - probabilities) / (1 - prevalence) if calibration.is_multi else 0
+    present = np.divide(probabilities, prevalence, out=probabilities)
     for _ in range(10_000):
         if calibration.is_multi:
             expected = weights @ (present * prevalence / (present * prevalence + absent * (1 - prevalence)))
@@ -62,12 +64,17 @@ def shift_table(
     labels: np.ndarray, logits: np.ndarray, calibration: Calibration, training_counts: np.ndarray
 ) -> pd.DataFrame:
     """Top-1 accuracy of single-label predictions, in percent. A class without test images gets no share."""
+
+    def likeliest(prevalence: np.ndarray | None) -> np.ndarray:
+        offsets = calibration.offsets(prevalence)
+        return by_blocks(lambda block: (block / calibration.temperature + offsets).argmax(1), logits)
+
     counts, rows = np.bincount(labels, minlength=logits.shape[1]), {}
-    fixed = {"as_trained": logits, "calibrated": calibration.chances(logits)}
+    fixed = {"as_trained": logits.argmax(1), "calibrated": likeliest(None)}
     for name, shares in survey_distributions(training_counts).iterrows():
         known = shares.to_numpy() * (counts > 0) / shares[counts > 0].sum()
         weights = len(labels) * known[labels] / counts[labels]
         prevalences = {"estimated": estimate_prevalence(calibration, logits, weights), "known": known}
-        answers = fixed | {way: calibration.chances(logits, prevalence) for way, prevalence in prevalences.items()}
-        rows[name] = {way: 100 * np.mean(weights * (values.argmax(1) == labels)) for way, values in answers.items()}
+        answers = fixed | {way: likeliest(prevalence) for way, prevalence in prevalences.items()}
+        rows[name] = {way: 100 * np.mean(weights * (said == labels)) for way, said in answers.items()}
     return pd.DataFrame(rows).T.rename_axis("distribution")

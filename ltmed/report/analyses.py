@@ -22,13 +22,16 @@ from ..study.record import Study
 # %% ../../nbs/api/report/analyses.ipynb #877bff15
 def plot_reliability(study: Study, method: str | None = None, seed: int | None = None) -> Figure:
     """How often one run's claims came true on the test images. A line joins the bins with 10 claims or more."""
-    labels, kinds = study.predictions(*study.pick(method, seed))["test_labels"], study.probabilities(method, seed)
+    labels = study.predictions(*study.pick(method, seed))["test_labels"]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = {"all classes": None, "claims for a tail class": study.groups == GROUP_NAMES.index("tail")}
-    for axes, (title, chosen) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+    kinds = study.measure_probabilities(
+        lambda values: {title: reliability(labels, values, chosen) for title, chosen in panels.items()}, method, seed
+    )
+    for axes, title in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
         axes.plot([0, 100], [0, 100], color="#bbbbbb", linewidth=1, zorder=0)
-        for (kind, probabilities), colour in zip(kinds.items(), COLOURS[1::-1], strict=True):
-            bins = reliability(labels, probabilities, chosen)
+        for (kind, tables), colour in zip(kinds.items(), COLOURS[1::-1], strict=True):
+            bins = tables[title]
             sizes = 8 + 150 * np.sqrt(bins["claims"] / bins["claims"].sum())
             solid = bins[bins["claims"] >= 10]
             axes.plot(solid["claimed"], solid["observed"], color=colour, linewidth=1, label=kind)

@@ -72,8 +72,9 @@ class Inspection:
         }
 
     def _thumbnail(self, row: int) -> np.ndarray:
-        image = self.data.source.images[row]
-        return to_square(open_picture(image, _THUMBNAIL).pixels if isinstance(image, str) else image, _THUMBNAIL, 3)
+        image, scale = self.data.source.images[row], self.data.source.scale
+        pixels = open_picture(image, _THUMBNAIL, scale).pixels if isinstance(image, str) else image
+        return to_square(pixels, _THUMBNAIL, 3)
 
     def _samples(self) -> dict[str, str]:
         data, strips = self.data, {}

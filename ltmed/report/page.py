@@ -77,7 +77,7 @@ PPV is that at the test set's prevalence.</p>
 
 <h2>Can its probabilities be trusted?</h2>
 <p>On the diagonal, a claim of 80% comes true 80% of the time. ECE is the mean distance from it, in points.
-Calibration is fitted on validation images, and <code>predict</code> applies it when given a prevalence.</p>
+Calibration is fitted on validation images, for their prevalence. <code>predict</code> applies it by default.</p>
 <img alt="Reliability diagrams" src="{{ figures.reliability }}">
 {{ tables.calibration }}
 

@@ -67,8 +67,12 @@ def _describe_data(parts: Sequence[ImageData]) -> dict[str, Any]:
 def describe_network(engine: "Engine") -> dict[str, Any]:
     """What a study's models share."""
     source, settings = engine.data.source, engine.settings
-    preprocessing = {"stored_side": min(settings.size, source.side), "channels": source.channels, "size": settings.size}
-    preprocessing |= {"mean": list(engine.backbone.mean), "std": list(engine.backbone.std)}  # type: ignore[dict-item]
+    preprocessing: dict[str, Any] = {
+        "stored_side": min(settings.size, source.side),
+        "channels": source.channels,
+        "size": settings.size,
+    }
+    preprocessing |= {"mean": list(engine.backbone.mean), "std": list(engine.backbone.std), "scale": source.scale}
     network = {"backbone": public_name(settings.backbone), "features": engine.width, "preprocessing": preprocessing}
     return network | ({"backbone_config": engine.backbone.config} if engine.backbone.config else {})
 

@@ -6,7 +6,7 @@
 __all__ = ['Study', 'load_study', 'rank_studies']
 
 # %% ../../nbs/api/study/record.ipynb #ecd71a60
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ import pandas as pd
 from ..data.dataset import ImageData
 from ..data.longtail import GROUP_NAMES, by_frequency
 from ..errors import LtmedError, look_up
+from ..evaluate.blocks import joined
 from ..evaluate.calibration import Calibration, fit_calibration
 from ..evaluate.cohort import Evaluation
 from ..evaluate.comparison import comparison_table, rank_across, verdict
@@ -64,22 +65,29 @@ class Study(Runs):
         folds = self.records(*self.pick(method, seed))
         return [(fold, fit_calibration(fold["val_labels"], fold["val_logits"], self.training_counts)) for fold in folds]
 
+    def measure_probabilities[Result](
+        self, measure: Callable[[np.ndarray], Result], method: str | None = None, seed: int | None = None
+    ) -> dict[str, Result]:
+        """`measure` of each of `probabilities`, which are held in memory one at a time."""
+        folds = [(record["test_logits"], fitted) for record, fitted in self._calibrations(method, seed)]
+        return {
+            "raw": measure(joined([chances(logits, fitted.is_multi) for logits, fitted in folds])),
+            "calibrated": measure(joined([fitted.chances(logits) for logits, fitted in folds])),
+        }
+
     def probabilities(self, method: str | None = None, seed: int | None = None) -> dict[str, np.ndarray]:
         """One run's test probabilities, `raw`, and `calibrated` for the prevalence of the validation images."""
-        folds = [
-            (chances(record["test_logits"], fitted.is_multi), fitted.chances(record["test_logits"]))
-            for record, fitted in self._calibrations(method, seed)
-        ]
-        return dict(zip(["raw", "calibrated"], map(np.concatenate, zip(*folds, strict=True)), strict=True))
+        return self.measure_probabilities(lambda values: values, method, seed)
 
     def calibration(self, method: str | None = None, seed: int | None = None) -> pd.DataFrame:
         """One run's test ECE, overall and for the tail."""
         labels = self.predictions(*self.pick(method, seed))["test_labels"]
         parts = {"ece": None, "tail_ece": self.groups == GROUP_NAMES.index("tail")}
-        rows = {
-            kind: {name: expected_calibration_error(labels, values, chosen) for name, chosen in parts.items()}
-            for kind, values in self.probabilities(method, seed).items()
-        }
+        rows = self.measure_probabilities(
+            lambda values: {name: expected_calibration_error(labels, values, chosen) for name, chosen in parts.items()},
+            method,
+            seed,
+        )
         return pd.DataFrame(rows).T.rename_axis("probabilities")
 
     def shift(self, method: str | None = None, seed: int | None = None) -> pd.DataFrame:

@@ -6,6 +6,7 @@
 __all__ = ['choose_settings', 'Request']
 
 # %% ../../nbs/api/study/request.ipynb #39dd4cc5
+import json
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -180,6 +181,7 @@ class Request:
     @contextmanager
     def trained(self) -> Iterator[Study]:
         """The finished runs, while this process still holds their folder."""
+        from ltmed.study.appearance import write_appearance
         from ltmed.study.checks import check_recipe
         from ltmed.study.runner import Runner
         from ltmed.train.engine import Engine
@@ -198,6 +200,9 @@ class Request:
             if self.progress:
                 self._announce(max(count, options.get("workers", 1), process_count()))
             on_main(lambda: write_text(folder / "split.csv", self._split_text))
+            if files := self.parts[0].trained_files():
+                on_main(lambda: write_text(folder / "trained_files.json", json.dumps(files)))
+            on_main(lambda: write_appearance(folder, self.parts[0], self.settings.size))
             with local_workers(count) if count > 1 else nullcontext(self.executor) as executor:
                 for fold, part in zip(fold_numbers(len(self.parts)), self.parts, strict=True):
                     engine = engine if part is engine.data else Engine(part, self.settings, self.keeps_record)
