@@ -2,8 +2,9 @@ VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# A deprecated call fails a notebook, as it fails a test, unless one of these modules makes it.
-STRICT := error::DeprecationWarning,error::FutureWarning,ignore:::fastcore.xtras,ignore:::fastai.tabular.core,ignore:::fastai.learner
+# A deprecated call fails a notebook, as it fails a test. fastai makes some itself, and so do torch's `__array*` methods.
+EXEMPT := ignore:::fastcore.xtras,ignore:::fastai.tabular.core,ignore:::fastai.learner,ignore:__array
+STRICT := error::DeprecationWarning,error::FutureWarning,$(EXEMPT)
 IS_THAT_VERSION := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 
 .PHONY: demo test export docs constraints

@@ -145,6 +145,7 @@ website:
               - api/models/branches.ipynb
               - api/models/heads.ipynb
               - api/models/layers.ipynb
+              - api/models/layout.ipynb
               - api/models/network.ipynb
               - api/models/shortcuts.ipynb
           - section: Callbacks

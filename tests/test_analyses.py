@@ -64,7 +64,8 @@ def test_where_to_collect_weighs_a_gain_by_its_group_and_its_price(study):
     curves = pd.DataFrame({"label": [0, 0, 1, 1], "images": [2, 8, 17.5, 70], "recall": [21.0, 61, 21, 61]})
     table = study.where_to_collect(curves)
     assert list(table.index) == ["<b>rare</b>", "common"]
-    np.testing.assert_allclose(table["avg_gain_per_100_images"], 39 * (1 - 0.5**0.5) / 3 * 100 / np.array([8, 70]))
+    gain = 39 * (1 - 0.5**0.5) / 3
+    np.testing.assert_allclose(table["avg_gain_per_100_images"], 100 * gain / study.training_counts[:2])
     assert study.learning_curves(classes=["common"])["images"].tolist() == [9, 18, 35, 70]
 
 

@@ -124,8 +124,9 @@ def test_the_calibrations_gradient_is_that_of_its_loss(is_multi):
     generator = np.random.default_rng(0)
     truth = generator.integers(-1, 2, (6, 3)) if is_multi else np.eye(3)[generator.integers(0, 3, 6)]
     logits, shares = 3 * generator.normal(size=18), np.array([0.6, 0.3, 0.1])
-    measured = approx_fprime(logits, lambda values: _misfit(values.reshape(6, 3), truth, shares, is_multi)[0])
-    np.testing.assert_allclose(_misfit(logits.reshape(6, 3), truth, shares, is_multi)[1].ravel(), measured, atol=1e-5)
+    measured = approx_fprime(logits, lambda values: _misfit(values.reshape(6, 3), truth, shares, is_multi, 0.1)[0])
+    gradient = _misfit(logits.reshape(6, 3), truth, shares, is_multi, 0.1)[1]
+    np.testing.assert_allclose(gradient.ravel(), measured, atol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [0.02, 1, 500])

@@ -2,10 +2,11 @@
 
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
-from conftest import LONGER, differing, stages
+from conftest import LONGER, differing, split_images, stages
 from torch.nn.functional import cross_entropy, normalize
 
 import ltmed
@@ -97,10 +98,22 @@ def seen_by(scheme, epoch=4):
 
 @claim("reweight", "weighted_softmax", "cb_softmax", "cb_sigmoid", "cb_focal", "balanced_softmax")
 @claim("lade", "vs", "eql", "seql", "seesaw")
-@claim("mislas", "crt", "lws", "disalign", "logit_adjust_posthoc")
+@claim("mislas", "crt", "logit_adjust_posthoc")
 @claim("balms", "sade", "pt_bagging", "smdragon", "paco")
 def rare_classes_gain_probability(run):
     assert run.lean(run.method) > run.lean("erm") + 0.1
+
+
+@claim("lws", "disalign")
+def rebalancing_shifts_probability_to_the_tail(run):
+    """A few scales move little in so few steps, so the rival is the same head, trained without rebalancing."""
+    first, second = METHODS[run.method].stages
+    rival = ltmed.Recipe("rival", (first, replace(second, sampler=None, weights=None)))
+    images, odds = split_images(run.data, "test"), []
+    for model in (run.study.model(run.method), ltmed.fit(run.data, rival, **LONGER)):
+        chances = model.chances(model.logits(images)).mean(0)
+        odds.append(chances[RAREST] / chances[COMMONEST])
+    assert odds[0] > 1.01 * odds[1]
 
 
 @claim("resample", "sqrt", "oversample", "undersample", "progressive", "drs", "difficulty")
@@ -334,6 +347,8 @@ def attention_and_centroids_train(run):
 @claim("gistnet")
 def only_natural_batches_shape_the_constellation(run):
     scheme = run.scheme("gistnet")
+    # Only the nearest point gets a gradient. Of two small opposite displacements, one is nearer than the centre.
+    scheme.head.displacements.data[1] = -scheme.head.displacements.data[0].mul_(0.01)
     both = step(scheme)[1]["head.displacements"]
     with setting(scheme, balanced_weight=0):
         assert both.any() and torch.allclose(step(scheme)[1]["head.displacements"], both)

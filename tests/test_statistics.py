@@ -90,7 +90,7 @@ def test_multi_label_metrics_equal_scikit_learns(seed, specificity):
 def test_reliability_equals_scikit_learns(seed):
     labels, logits = gaussian([40, 20, 9], np.random.default_rng(seed), 1.0)
     chances = softmax(logits, axis=1)
-    expected = calibration_curve(chances.argmax(1) == labels, chances.max(1), n_bins=15)
+    expected = calibration_curve(chances.argmax(1) == labels, chances.max(1), n_bins=15, strategy="uniform")
     np.testing.assert_allclose(reliability(labels, chances)[["observed", "claimed"]].T / 100, expected)
 
 
