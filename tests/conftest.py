@@ -80,6 +80,12 @@ def _own_directory(tmp_path):
     os.chdir(before)
 
 
+@pytest.fixture
+def without_report_page(monkeypatch):
+    """Drawing report.html takes most of a tiny study's time, and tests of training never open it."""
+    monkeypatch.setattr("ltmed.report.page.report_page", lambda study: "")
+
+
 @pytest.fixture(scope="session")
 def archive(tmp_path_factory):
     images, labels = blobs(list(COUNTS.values()))

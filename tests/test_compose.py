@@ -18,6 +18,8 @@ from ltmed.cli import main
 from ltmed.data.arrange import make_folds
 from ltmed.methods.registry import METHODS, select_methods
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 
 def test_the_notation_builds_the_stages_that_it_says():
     (recipe,) = select_methods(["Mine = ldam:scale=20 + sqrt:power=2.5e-1 + cutmix + crt:epochs=0.5 + drs"])

@@ -88,6 +88,8 @@ KEY = """
 import runpy
 from ltmed import Part, Stage
 from ltmed.study.keys import stage_key
+
+pytestmark = pytest.mark.usefixtures("without_report_page")
 print(stage_key("", Stage(loss=Part(runpy.run_path("mine.py", run_name="__main__")["Mine"])), 0))
 """
 

@@ -31,6 +31,8 @@ from ltmed.recipe import FEATURES
 from ltmed.train import budget, snapshots
 from ltmed.train.engine import Engine
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 SMALL_VIT = TINY | {"backbone": "test_vit", "size": 32, "epochs": 2, "learning_rate": 1e-3}
 
 

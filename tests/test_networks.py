@@ -12,6 +12,8 @@ from ltmed.models.backbones import create_backbone
 from ltmed.models.branches import Branches
 from ltmed.models.shortcuts import SmallMapConv, add_shortcuts, for_inference, plain_state
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 
 @pytest.mark.parametrize(
     ("name", "size"),

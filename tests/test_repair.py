@@ -10,6 +10,8 @@ from conftest import TINY
 import ltmed
 from ltmed.train.engine import Engine
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 METHODS = "erm,crt,focal"
 
 

@@ -19,6 +19,8 @@ from ltmed.data import arrange
 from ltmed.data.longtail import cut_long_tail, exponential_quotas
 from ltmed.data.splits import assign_splits
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 # Made without a random generator, so that only the split can change these hashes.
 NUMBERS = np.arange(3000)
 PATIENTS = NUMBERS * 7919 % 4001 // 3

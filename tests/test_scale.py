@@ -29,6 +29,8 @@ from ltmed.study import workers
 from ltmed.train import snapshots
 from ltmed.train.engine import Engine
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 FLAGS = [f"--{name}={value}" for name, value in TINY.items() if name != "progress"]
 LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 METHODS = "erm,crt,ncm,mislas,focal"
