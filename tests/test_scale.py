@@ -196,6 +196,7 @@ def test_a_part_whose_state_cannot_be_stored_gets_no_snapshot(state):
 
 
 def test_a_finished_study_returns_at_once_unless_a_file_is_missing(data, alone, monkeypatch):
+    monkeypatch.undo()  # This test does open the page.
     Path("alone/report.html").unlink()
     assert ltmed.compare(data, METHODS, 2, out="alone", **TINY).report in Path("alone/report.html").read_text()
     monkeypatch.setattr(Engine, "__init__", None)
