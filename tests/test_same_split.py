@@ -3,13 +3,14 @@
 import hashlib
 import json
 import math
+import shutil
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import TINY, blobs, write_folder
+from conftest import REPOSITORY, TINY, blobs, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -90,6 +91,14 @@ def test_an_extended_study_keeps_its_split(options, as_another_release):
     assert extended.folder == first.folder and sides(first.folder).equals(before)
     assert np.array_equal(extended.predictions("erm")["test_logits"], logits)
     assert not sides(ltmed.compare(root, "erm", 1, **options | {"out": "new"}, **TINY).folder).equals(before)
+
+
+def test_a_study_of_the_last_release_is_extended_on_its_own_split(data):
+    released = ltmed.load_study(shutil.copytree(REPOSITORY / "tests/stored/version-3", "study"))
+    before, results = sides("study"), released.results
+    assert before["split"].tolist() != data.table["split"].tolist()
+    ltmed.compare(data, "erm,crt,ncm", 1, out="study", **TINY)
+    assert sides("study").equals(before) and ltmed.load_study("study/earlier-1").results.equals(results)
 
 
 def test_an_analysis_finds_the_studys_split_in_freshly_loaded_data(archive, as_another_release):
