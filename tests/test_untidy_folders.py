@@ -132,6 +132,12 @@ def test_slides_several_folders_down_are_the_groups():
     assert table["group"].nunique() == 13 and (table.groupby(slides)["group"].nunique() == 1).all()
 
 
+def test_named_patients_above_numbered_visits_are_the_groups():
+    people = list(enumerate("abcdefghijkl"))
+    write_images(ROOT, [f"{kind(row)}/{name}/{2 * row + visit}/x.png" for row, name in people for visit in range(2)])
+    assert ltmed.load_data(ROOT).table["group"].nunique() == 12
+
+
 @pytest.mark.parametrize("top", ["Patient {}", "{}"])
 def test_patients_above_classes_never_become_the_classes(top):
     write_images(ROOT, [f"{top.format(10 + one)}/{kind(shot)}/{shot}.png" for one in range(10) for shot in range(3)])
@@ -182,6 +188,14 @@ def test_a_table_labels_the_images_and_not_their_masks(lists_masks):
     cells = [*names, *(f"masks/{number}.png" for number in range(24))] if lists_masks else range(24)
     labels = pd.DataFrame({"image": cells, "label": [kind(row) for row in range(len(cells))]})
     assert ltmed.load_data(ROOT, labels=labels).table["image"].tolist() == names
+
+
+@pytest.mark.parametrize("colour", [(240, 160, 200), (240, 240, 240)])
+def test_pale_tissue_is_no_mask(colour):
+    write_images(ROOT, [f"{kind(number)}/dark_{number}.png" for number in range(12)], (48, 48))
+    for number, grain in enumerate(np.random.default_rng(0).integers(-12, 12, (12, 48, 48, 3))):
+        Image.fromarray(np.uint8(grain + colour)).save(ROOT / kind(number) / f"pale_{number}.png")
+    assert len(ltmed.load_data(ROOT).table) == 24
 
 
 def test_photographs_called_mask_and_a_class_of_flat_images_stay():

@@ -52,7 +52,7 @@ def check_top_folders(folders: pd.DataFrame) -> None:
 
 # %% ../../nbs/api/data/levels.ipynb #3b9cd90d
 def _looks_like_patients(names: list[str]) -> bool:
-    return len(names) >= (5 if _is_numbered(names) else 20) and not all(map(_BATCH.fullmatch, names))
+    return len(names) >= (5 if _is_numbered(names) else 10) and not all(map(_BATCH.fullmatch, names))
 
 
 def _levels(folders: pd.DataFrame, test: Callable[[list[str]], bool]) -> list[int]:

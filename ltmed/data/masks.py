@@ -23,9 +23,8 @@ def is_drawn(pixels: np.ndarray) -> bool:
     values, counts = np.unique(colours, return_counts=True)
     if len(values) <= 16:
         return True
-    brightness = pixels.max(2)
-    white, grey = (brightness >= 224).sum(), ((brightness >= 32) & (brightness < 224)).sum()
-    if white > 10 * grey:
+    white, black = (pixels.min(2) >= 224).sum(), (pixels.max(2) < 32).sum()
+    if min(white, black) > 5 * (colours.size - white - black):
         return True
     corner = colours[:-1, :-1]
     is_flat = (corner == colours[1:, :-1]) & (corner == colours[:-1, 1:])
