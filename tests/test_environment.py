@@ -17,6 +17,8 @@ from packaging.utils import canonicalize_name
 
 import ltmed
 
+pytestmark = pytest.mark.usefixtures("without_report_page")
+
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 PYTHON = (REPOSITORY / ".python-version").read_text().strip()
 
@@ -88,8 +90,6 @@ KEY = """
 import runpy
 from ltmed import Part, Stage
 from ltmed.study.keys import stage_key
-
-pytestmark = pytest.mark.usefixtures("without_report_page")
 print(stage_key("", Stage(loss=Part(runpy.run_path("mine.py", run_name="__main__")["Mine"])), 0))
 """
 
