@@ -6,7 +6,6 @@
 __all__ = ['STUDY_FORMAT', 'MEASURES', 'Record', 'run_folder', 'fold_numbers', 'read_about', 'Outcome', 'Runs']
 
 # %% ../../nbs/api/study/runs.ipynb #ce0d0caf
-import io
 import re
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +22,7 @@ from ..errors import LtmedError, look_up
 from ..evaluate.blocks import by_blocks, joined
 from ..evaluate.metrics import SCORES, class_scores, finding_scores, group_scores, run_scores
 from ..evaluate.probabilities import chances
-from ..files import csv_text, read_json, read_versioned
+from ..files import as_read_back, read_json, read_versioned
 from .stored_split import with_stored_split
 from ..targets import MULTI_LABEL, SINGLE_LABEL
 
@@ -151,8 +150,7 @@ class Runs:
     def _split(self) -> pd.DataFrame:
         """`split.csv`, with class indices for single labels."""
         file, text = self.folder / "split.csv", {"dtype": str, "keep_default_na": False}
-        written = csv_text(pd.DataFrame({"label": self.classes})).encode(errors="backslashreplace")
-        indices = {name: label for label, name in enumerate(pd.read_csv(io.BytesIO(written), **text)["label"])}
+        indices = {name: label for label, name in enumerate(as_read_back(self.classes))}
         try:
             table = pd.read_csv(file, usecols=lambda name: name != "image", **text)
             table = table.assign(label=table["label"].map(indices), group=table["group"].astype(int))

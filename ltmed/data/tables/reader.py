@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..classes import plain
 from ..dataset import Problem, Source, left_out
+from ..levels import BATCH_FOLDER
 from ..non_labels import is_placeholder, kept_names
 from ..splits import link_groups, split_in_name
 from . import columns, per_split, repeats
@@ -118,9 +119,6 @@ def _folder_splits(names: pd.Series) -> pd.Series:
     return splits
 
 
-_BATCH = re.compile(r"(images?|imgs?|scans?|part|batch|fold|set|disc|dvd)[\W_]*\d+$", re.IGNORECASE)
-
-
 def _case_folders(names: pd.Series, labels: Labels) -> pd.Series | None:
     """The outermost level of folders that are many, and neither classes nor batches."""
     folders = names.map(lambda name: name.split("/")[:-1])
@@ -128,7 +126,9 @@ def _case_folders(names: pd.Series, labels: Labels) -> pd.Series | None:
         level = folders.map(lambda parts, depth=depth: parts[depth] if len(parts) > depth else None).astype(object)
         is_pure = labels.values.ndim == 1 and pd.Series(labels.values, level.index).groupby(level).nunique().max() == 1
         are_classes = is_pure and level.nunique() <= len(labels.classes)
-        if columns.looks_like_ids(level) and not (are_classes or all(map(_BATCH.search, level.dropna().unique()))):
+        if columns.looks_like_ids(level) and not (
+            are_classes or all(map(BATCH_FOLDER.search, level.dropna().unique()))
+        ):
             return level
     return None
 
